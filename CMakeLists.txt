@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.24)
+project(stepwatch LANGUAGES C CXX)
+
+option(STEPWATCH_TESTS "Build the C++ tests and benchmarks" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+file(GLOB engine_sources CONFIGURE_DEPENDS
+  csrc/record/*.cc csrc/analysis/*.cc csrc/telemetry/*.cc csrc/watch/*.cc)
+add_library(stepwatch_engine STATIC ${engine_sources})
+target_include_directories(stepwatch_engine PUBLIC csrc)
+target_include_directories(stepwatch_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(stepwatch_engine PUBLIC
+  absl::flat_hash_map absl::str_format absl::strings Threads::Threads)
+
+file(GLOB module_sources CONFIGURE_DEPENDS csrc/recorder/*.c csrc/recorder/*.cc csrc/bindings/*.cc)
+pybind11_add_module(_core NO_EXTRAS ${module_sources})
+target_link_libraries(_core PRIVATE stepwatch_engine ${CMAKE_DL_LIBS})
+# Some builds of torch bring an Abseil of their own.
+target_link_options(_core PRIVATE -Wl,--exclude-libs,ALL)
+
+install(TARGETS _core DESTINATION stepwatch)
+# The adapter ships as source, to be compiled against whichever torch is installed.
+install(DIRECTORY csrc/torch DESTINATION stepwatch/adapter_source)
+install(FILES csrc/record/event.h DESTINATION stepwatch/adapter_source/record)
+install(FILES csrc/recorder/adapter_api.h DESTINATION stepwatch/adapter_source/recorder)
+install(FILES python/_stepwatch_autoload.py DESTINATION .)
+
+if(STEPWATCH_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cc)
+  add_executable(stepwatch_tests ${test_sources})
+  target_include_directories(stepwatch_tests PRIVATE tests/cpp)
+  target_link_libraries(stepwatch_tests PRIVATE stepwatch_engine GTest::gmock GTest::gtest_main)
+
+  find_package(benchmark REQUIRED)
+  add_executable(stepwatch_benchmarks EXCLUDE_FROM_ALL benchmarks/engine.cc)
+  target_include_directories(stepwatch_benchmarks PRIVATE tests/cpp)
+  target_link_libraries(stepwatch_benchmarks PRIVATE stepwatch_engine benchmark::benchmark_main)
+endif()

@@ -1,0 +1,55 @@
+// What the analysis concludes. docs/findings.md explains each field and kind to users.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "record/notes.h"
+
+namespace stepwatch {
+
+using Ranks = std::vector<int32_t>;
+
+struct Finding {
+  std::string id;
+  std::string kind;
+  bool critical = false;
+  Ranks ranks;     // culprits only
+  Ranks suspects;  // ranks that missing evidence leaves open
+  std::optional<int64_t> step;
+  std::string cause;
+  std::string summary;
+  std::optional<Frame> location;
+  std::string at;
+  std::string waiting;
+  std::vector<std::string> evidence;
+  std::string advice;
+  Stack stack;  // of the first culprit
+  std::map<std::string, double> figures;
+  std::optional<double> detected_at;
+};
+
+struct RankScore {
+  int32_t rank = 0;
+  double own_seconds = 0;  // the median over steps
+  std::optional<double> z_score;
+};
+
+struct RoleScores {
+  std::string name;
+  std::vector<RankScore> ranks;
+  std::optional<double> cv;
+};
+
+struct Verdict {
+  std::vector<Finding> findings;  // root cause first
+  std::vector<std::string> notes;
+  std::vector<RoleScores> roles;
+  bool troubled = false;                // the job is silent, or something has failed
+  std::optional<Teardown::Reason> end;  // why the monitor should end the job
+};
+
+}  // namespace stepwatch

@@ -1,0 +1,85 @@
+#include "analysis/job.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace stepwatch {
+namespace {
+
+constexpr int64_t kStepsOfSilence = 10;
+constexpr int64_t kStalePollerNs = 2 * kSecond;
+
+int64_t TypicalStepNs(const Digest& rank) {
+  constexpr size_t kSteps = 15;
+  const size_t count = std::min(rank.summaries.size(), kSteps);
+  if (count == 0) return 0;
+  std::vector<int64_t> durations;
+  for (size_t back = 1; back <= count; ++back) {
+    durations.push_back(rank.summaries[rank.summaries.size() - back].duration_ns);
+  }
+  // The lower median, so that a slow second step does not set the pace.
+  const auto middle = durations.begin() + static_cast<ptrdiff_t>((count - 1) / 2);
+  std::ranges::nth_element(durations, middle);
+  return *middle;
+}
+
+}  // namespace
+
+int64_t ObservedNs(const Digest& rank) {
+  return rank.teardown ? rank.teardown->time_ns : rank.tick.now_ns;
+}
+
+int64_t QuietNs(const Digest& rank) {
+  return std::max<int64_t>(0, ObservedNs(rank) - std::max(rank.progress_ns, rank.tick.wrote_ns));
+}
+
+Silence MeasureSilence(const Job& job) {
+  Silence silence{.quiet_ns = std::numeric_limits<int64_t>::max(),
+                  .limit_ns = job.limits.warn_after_ns};
+  for (const Digest* rank : job.by_rank) {
+    if (rank == nullptr) continue;
+    silence.quiet_ns = std::min(silence.quiet_ns, QuietNs(*rank));
+    silence.started |= rank->steps > rank->steps_ahead;
+    silence.limit_ns = std::max({silence.limit_ns, kStepsOfSilence * TypicalStepNs(*rank),
+                                 rank->longest_pause_ns + rank->longest_pause_ns / 2});
+    if (rank->exit && !rank->teardown) continue;
+    for (const OpenPhase& phase : rank->phases) {
+      silence.excused |= ObservedNs(*rank) - phase.began_ns < phase.timeout_ns;
+    }
+  }
+  if (silence.quiet_ns == std::numeric_limits<int64_t>::max()) silence.quiet_ns = 0;
+  const int64_t timeout =
+      silence.started ? job.limits.hang_timeout_ns : job.limits.startup_timeout_ns;
+  if (timeout > 0) {
+    silence.limit_ns = std::min(silence.limit_ns, timeout);
+    silence.expired = silence.quiet_ns >= timeout && !silence.excused;
+  }
+  return silence;
+}
+
+const Sample* CurrentSample(const Digest& rank) {
+  return rank.sample && rank.sample->time_ns >= rank.progress_ns ? &*rank.sample : nullptr;
+}
+
+bool IsFrozen(const Digest& rank) {
+  const Sample* sample = CurrentSample(rank);
+  return sample != nullptr && (sample->process.state == 'T' || sample->process.state == 't');
+}
+
+bool HasStalePoller(const Digest& rank) {
+  const int64_t alive_ns = std::min(ObservedNs(rank), rank.exit ? rank.exit->time_ns : INT64_MAX);
+  return rank.tick.poller_seen_ns != 0 && alive_ns - rank.tick.poller_seen_ns > kStalePollerNs;
+}
+
+bool DeviceIsBehind(const Digest& rank) {
+  return rank.steps_ahead > 0 || std::ranges::any_of(rank.groups, [](const GroupState& group) {
+           return std::ranges::count(group.operations, OpState::kEnqueued, &Operation::state) > 0;
+         });
+}
+
+const OpenPhase* FindPhase(const Digest& rank, PhaseKind kind) {
+  const auto found = std::ranges::find(rank.phases, kind, &OpenPhase::kind);
+  return found == rank.phases.end() ? nullptr : &*found;
+}
+
+}  // namespace stepwatch

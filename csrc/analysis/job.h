@@ -1,0 +1,48 @@
+// The input of the second stage, and what it says about time and progress.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "record/chunks.h"
+#include "record/digest.h"
+
+namespace stepwatch {
+
+struct Job {
+  std::vector<const Digest*> by_rank;  // null where there is no record
+  Limits limits;
+  bool has_other_nodes = false;  // ranks without a record may simply run elsewhere
+
+  const Digest* Find(int64_t rank) const {
+    return rank >= 0 && rank < std::ssize(by_rank) ? by_rank[rank] : nullptr;
+  }
+  int32_t size() const { return static_cast<int32_t>(by_rank.size()); }
+};
+
+// Each rank's quiet time is measured on its own host's clock.
+struct Silence {
+  int64_t quiet_ns = 0;  // since any rank made progress
+  int64_t limit_ns = 0;
+  bool started = false;  // a step has finished
+  bool excused = false;  // an open phase allows this much time
+  bool expired = false;  // past --hang-timeout or --startup-timeout
+
+  bool past_limit() const { return quiet_ns >= limit_ns; }
+};
+
+Silence MeasureSilence(const Job& job);
+
+// The last moment that says something about the rank's own behaviour.
+int64_t ObservedNs(const Digest& rank);
+int64_t QuietNs(const Digest& rank);
+
+// The sample, unless the rank has moved on since.
+const Sample* CurrentSample(const Digest& rank);
+bool IsFrozen(const Digest& rank);
+bool HasStalePoller(const Digest& rank);
+// Whether the host has enqueued something that the device has not got to.
+bool DeviceIsBehind(const Digest& rank);
+const OpenPhase* FindPhase(const Digest& rank, PhaseKind kind);
+
+}  // namespace stepwatch

@@ -1,0 +1,110 @@
+#include "analysis/verdict.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "analysis/fates.h"
+#include "analysis/hangs.h"
+#include "analysis/stragglers.h"
+#include "analysis/words.h"
+
+namespace stepwatch {
+namespace {
+
+using Reason = Teardown::Reason;
+
+template <class Predicate>
+Ranks RanksWhere(const Job& job, Predicate predicate) {
+  Ranks ranks;
+  for (const Digest* rank : job.by_rank) {
+    if (rank != nullptr && predicate(*rank)) ranks.push_back(rank->identity.rank);
+  }
+  return ranks;
+}
+
+std::string IdOf(const Finding& finding) {
+  std::string id = finding.kind;
+  if (!finding.ranks.empty()) absl::StrAppend(&id, "-", finding.ranks.front());
+  if (finding.ranks.size() > 1) absl::StrAppend(&id, "+", finding.ranks.size() - 1);
+  if (finding.step) absl::StrAppend(&id, "-step", *finding.step);
+  return id;
+}
+
+void AddNotes(const Job& job, std::vector<std::string>& notes) {
+  const auto note = [&](const char* before, const Ranks& ranks, const char* after) {
+    if (!ranks.empty()) notes.push_back(absl::StrCat(before, RankList(ranks), after));
+  };
+  const auto ended_for = [&](Reason reason) {
+    return RanksWhere(
+        job, [&](const Digest& rank) { return rank.teardown && rank.teardown->reason == reason; });
+  };
+  note("stepwatch ended ", ended_for(Reason::kDeadlock), ": the job could never have gone on.");
+  note("stepwatch ended ", ended_for(Reason::kHangTimeout), ": --hang-timeout had passed.");
+  note("stepwatch ended ", ended_for(Reason::kStartupTimeout), ": --startup-timeout had passed.");
+
+  Ranks missing;
+  for (int32_t rank = 0; rank < job.size(); ++rank) {
+    if (job.Find(rank) == nullptr) missing.push_back(rank);
+  }
+  note("There is no record of ", missing,
+       ". If other nodes wrote elsewhere, copy their files here.");
+  note("The record does not show the end of ",
+       RanksWhere(
+           job,
+           [](const Digest& rank) { return !rank.exit && rank.left_ns == 0 && !rank.teardown; }),
+       ": the job is still running, or its monitor was killed.");
+  note("Some events were lost for ",
+       RanksWhere(job, [](const Digest& rank) { return rank.lost_events > 0; }),
+       ": a file is damaged, or the monitor fell behind.");
+  note("No step was seen on ", RanksWhere(job, [](const Digest& rank) { return rank.steps == 0; }),
+       ". Steps come from a torch.optim optimizer, or from stepwatch.step.");
+  note("Operations in CUDA graphs, or beyond the device event pool, were not followed on ",
+       RanksWhere(job,
+                  [](const Digest& rank) {
+                    return std::ranges::any_of(rank.groups, &GroupState::has_unseen_work);
+                  }),
+       ".");
+  note("Waits were not followed in groups whose members are unknown, on ",
+       RanksWhere(job,
+                  [](const Digest& rank) {
+                    return std::ranges::any_of(rank.groups, [](const GroupState& group) {
+                      return group.group.members.runs.empty() && !group.operations.empty();
+                    });
+                  }),
+       ".");
+}
+
+}  // namespace
+
+Verdict Judge(const Job& job, Scope scope) {
+  const Silence silence = MeasureSilence(job);
+  std::vector<Fate> fates = JudgeFates(job, silence);
+  const auto has_fate = [&](Fate fate) { return std::ranges::count(fates, fate) > 0; };
+  const bool has_failure =
+      !RanksWhere(job, [](const Digest& rank) { return rank.failed_ns != 0; }).empty();
+  const bool being_stopped =
+      !RanksWhere(job, [](const Digest& rank) { return rank.teardown.has_value(); }).empty();
+  const bool is_over = RanksWhere(job, [](const Digest& rank) { return !rank.exit; }).empty();
+
+  Verdict verdict;
+  verdict.troubled = silence.past_limit() || has_failure || being_stopped ||
+                     has_fate(Fate::kDied) || has_fate(Fate::kStopped) || has_fate(Fate::kTimedOut);
+  if (verdict.troubled) {
+    Hangs hangs = FindHangs(job, silence, std::move(fates));
+    if (!job.has_other_nodes && !being_stopped && !is_over) {
+      if (silence.expired)
+        verdict.end = silence.started ? Reason::kHangTimeout : Reason::kStartupTimeout;
+      if (hangs.deadlocked) verdict.end = Reason::kDeadlock;
+    }
+    verdict.findings = std::move(hangs.findings);
+    for (Finding& finding : verdict.findings) {
+      finding.id = IdOf(finding);
+      finding.critical |= verdict.end || hangs.timed_out || being_stopped || is_over;
+    }
+  }
+  AddStragglers(job, scope == Scope::kPresent, verdict);
+  if (scope == Scope::kWholeRun) AddNotes(job, verdict.notes);
+  return verdict;
+}
+
+}  // namespace stepwatch

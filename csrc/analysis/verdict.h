@@ -1,0 +1,16 @@
+// The second stage of the analysis: all digests -> findings and an action. It reads no clock.
+#pragma once
+
+#include "analysis/finding.h"
+#include "analysis/job.h"
+
+namespace stepwatch {
+
+enum class Scope {
+  kPresent,   // what the live monitor should say now
+  kWholeRun,  // also what has passed, and what was not measured
+};
+
+Verdict Judge(const Job& job, Scope scope);
+
+}  // namespace stepwatch

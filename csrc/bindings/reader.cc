@@ -1,0 +1,151 @@
+// Reports and findings, as the dictionaries that python/stepwatch/report/model.py takes.
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <cmath>
+
+#include "analysis/stragglers.h"
+#include "analysis/words.h"
+#include "bindings/bindings.h"
+
+namespace stepwatch {
+namespace {
+
+using py::literals::operator""_a;
+
+template <class Items, class Convert>
+py::list ToList(const Items& items, Convert convert) {
+  py::list list;
+  for (const auto& item : items) list.append(convert(item));
+  return list;
+}
+
+py::dict FrameToDict(const Frame& frame) {
+  return py::dict("file"_a = ToText(frame.file), "function"_a = ToText(frame.function),
+                  "line"_a = frame.line);
+}
+
+py::object Seconds(int64_t nanoseconds) {
+  return nanoseconds == 0 ? py::object(py::none())
+                          : py::float_(static_cast<double>(nanoseconds) / kSecond);
+}
+
+py::dict OperationToDict(const Digest& rank, const Group& group, const Operation& operation) {
+  constexpr const char* kStates[] = {"enqueued", "reached", "finished", "failed", "unknown"};
+  const std::optional<Frame> site = UserFrame(rank, SiteStack(rank, operation.site));
+  return py::dict(
+      "group"_a = ToText(group.name), "seq"_a = operation.seq, "op"_a = OpName(operation.op),
+      "dtype"_a = operation.bytes > 0 ? py::cast(DtypeName(operation.dtype)) : py::none(),
+      "bytes"_a = operation.bytes,
+      "peer"_a = operation.peer == kNoPeer ? std::nullopt : std::optional(operation.peer),
+      "step"_a = operation.step, "site"_a = site ? py::object(FrameToDict(*site)) : py::none(),
+      "state"_a = kStates[std::min(static_cast<size_t>(operation.state), std::size(kStates) - 1)],
+      "enqueued"_a = Seconds(operation.enqueued_ns), "reached"_a = Seconds(operation.reached_ns),
+      "finished"_a = Seconds(operation.finished_ns),
+      "finish_is_bound"_a = (operation.flags & kFinishIsBound) != 0);
+}
+
+py::list OperationsOf(const Report& report, size_t index) {
+  const Digest& rank = report.digests.at(index);
+  py::list operations;
+  for (const GroupState& group : rank.groups) {
+    for (const Operation& operation : group.operations) {
+      if (operation.op != Op::kJoin)
+        operations.append(OperationToDict(rank, group.group, operation));
+    }
+  }
+  return operations;
+}
+
+py::list StepsOf(const Report& report, size_t index) {
+  return ToList(report.digests.at(index).summaries, [](const StepSummary& step) {
+    const auto seconds = [&](int64_t nanoseconds) {
+      return step.collective_wait_ns < 0
+                 ? std::nullopt
+                 : std::optional(static_cast<double>(nanoseconds) / kSecond);
+    };
+    return py::dict("step"_a = step.number, "seconds"_a = Seconds(step.duration_ns),
+                    "waiting_seconds"_a = seconds(step.collective_wait_ns + step.message_wait_ns),
+                    "data_seconds"_a = seconds(step.data_ns), "gc_seconds"_a = seconds(step.gc_ns));
+  });
+}
+
+py::list RanksOf(const Report& report) {
+  std::map<int32_t, std::pair<const RoleScores*, const RankScore*>> scores;
+  for (const RoleScores& role : report.verdict.roles) {
+    for (const RankScore& score : role.ranks) scores[score.rank] = {&role, &score};
+  }
+  return ToList(report.digests, [&](const Digest& rank) {
+    py::dict entry("rank"_a = rank.identity.rank, "host"_a = ToText(rank.identity.host),
+                   "pid"_a = rank.identity.pid, "steps"_a = rank.steps,
+                   "collectives"_a = rank.operations);
+    if (!rank.device.empty()) entry["device"] = ToText(rank.device);
+    if (const auto [role, score] = scores[rank.identity.rank]; role != nullptr) {
+      entry["role"] = ToText(role->name);
+      entry["z_score"] = score->z_score;
+      if (std::isfinite(score->own_seconds)) entry["own_seconds"] = score->own_seconds;
+    }
+    return entry;
+  });
+}
+
+}  // namespace
+
+py::dict ToDict(const Finding& finding) {
+  return py::dict(
+      "id"_a = finding.id, "kind"_a = finding.kind,
+      "severity"_a = finding.critical ? "critical" : "warning", "ranks"_a = finding.ranks,
+      "step"_a = finding.step, "cause"_a = finding.cause, "summary"_a = ToText(finding.summary),
+      "evidence"_a = ToList(finding.evidence, ToText), "advice"_a = ToText(finding.advice),
+      "detected_at"_a = finding.detected_at, "at"_a = ToText(finding.at),
+      "waiting"_a = ToText(finding.waiting), "suspects"_a = finding.suspects,
+      "location"_a = finding.location ? py::object(FrameToDict(*finding.location)) : py::none(),
+      "stack"_a = ToList(finding.stack, FrameToDict), "figures"_a = finding.figures);
+}
+
+void BindReader(py::module_& module) {
+  // Paths in the message need not be valid UTF-8.
+  static const py::handle error =
+      py::exception<UnreadableRecord>(module, "UnreadableRecord").release();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(std::move(thrown));
+    } catch (const UnreadableRecord& unreadable) {
+      py::set_error(error, ToText(unreadable.what()));
+    }
+  });
+  module.attr("DEFAULT_WARN_AFTER") = static_cast<double>(Limits().warn_after_ns) / kSecond;
+  module.attr("DEFAULT_STRAGGLER_THRESHOLD") = Limits().straggler_threshold;
+
+  py::class_<Report>(module, "Report")
+      .def_readonly("attempt", &Report::attempt)
+      .def_readonly("world_size", &Report::world_size)
+      .def("ranks", RanksOf)
+      .def("operations", OperationsOf)
+      .def("steps", StepsOf)
+      .def("findings", [](const Report& report) { return ToList(report.verdict.findings, ToDict); })
+      .def("notes", [](const Report& report) { return ToList(report.verdict.notes, ToText); })
+      .def("roles", [](const Report& report) {
+        return ToList(report.verdict.roles, [](const RoleScores& role) {
+          return py::dict(
+              "name"_a = ToText(role.name), "cv"_a = role.cv,
+              "ranks"_a = ToList(role.ranks, [](const RankScore& score) { return score.rank; }));
+        });
+      });
+  module.def("read_report", ReadReport, py::call_guard<py::gil_scoped_release>());
+
+  module.def("find_stragglers", [](const py::buffer& seconds, const std::vector<std::string>& roles,
+                                   double threshold) {
+    const py::buffer_info view = seconds.request();
+    if (!view.item_type_is_equivalent_to<double>() ||
+        PyBuffer_IsContiguous(view.view(), 'C') == 0 || roles.empty()) {
+      throw py::type_error("expected contiguous float64 values, and a role for each rank");
+    }
+    const auto* values = static_cast<const double*>(view.ptr);
+    const OwnTimes times{view.size / roles.size(), roles.size(), {values, values + view.size}};
+    return ToList(FindStragglers(times, roles, threshold), ToDict);
+  });
+}
+
+}  // namespace stepwatch

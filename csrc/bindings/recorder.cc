@@ -1,0 +1,112 @@
+// A rank's side: plain functions, since there is one recorder for each process.
+
+#include "recorder/recorder.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings/bindings.h"
+#include "recorder/process_hooks.h"
+
+namespace stepwatch {
+namespace {
+
+Recorder* recorder = nullptr;
+
+Recorder& Current() {
+  if (recorder == nullptr) throw std::logic_error("the recorder has not been started");
+  return *recorder;
+}
+
+// Called on every step or collection, so they skip pybind11's dispatcher, which costs more.
+PyObject* BeginStep(PyObject* /*module*/, PyObject* /*unused*/) {
+  if (recorder != nullptr) recorder->BeginStep();
+  Py_RETURN_NONE;
+}
+
+PyObject* EndStep(PyObject* /*module*/, PyObject* completed) {
+  if (recorder != nullptr) recorder->EndStep(completed == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* OnCollection(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* phase = nullptr;
+  PyObject* info = nullptr;
+  if (PyArg_ParseTuple(arguments, "UO", &phase, &info) == 0) return nullptr;
+  if (recorder == nullptr) Py_RETURN_NONE;
+  PyUnicode_CompareWithASCIIString(phase, "start") == 0 ? recorder->BeginCollection()
+                                                        : recorder->EndCollection();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef hot_functions[] = {{"begin_step", BeginStep, METH_NOARGS, nullptr},
+                               {"end_step", EndStep, METH_O, nullptr},
+                               {"on_collection", OnCollection, METH_VARARGS, nullptr},
+                               {}};
+
+void BindGroups(py::module_& module) {
+  const py::class_<GroupCounters> group(module, "Group");
+  const py::class_<OpRef> join(module, "Join");
+  module.def(
+      "declare_group",
+      [](const std::string& name, const py::str& description, const std::vector<int32_t>& ranks,
+         size_t size, bool is_default) {
+        return Current().DeclareGroup(name, ToBytes(description), ranks, size, is_default);
+      },
+      py::return_value_policy::reference);
+  module.def("name_group", [](GroupCounters* group, const std::string& name) {
+    Current().NameGroup(group, name);
+  });
+  module.def("begin_join", [](GroupCounters* group) { return Current().BeginJoin(group); });
+  module.def("finish_join",
+             [](OpRef join) { Current().FollowUp(EventKind::kFinished, join, 0, 0); });
+  module.def("fail_join", [](OpRef join, bool timed_out) {
+    Current().FollowUp(EventKind::kFailed, join, timed_out ? kTimedOut : 0, 0);
+  });
+  module.def("reject_join",
+             [](OpRef join) { Current().FollowUp(EventKind::kRejected, join, 0, 0); });
+}
+
+}  // namespace
+
+void BindRecorder(py::module_& module) {
+  if (PyModule_AddFunctions(module.ptr(), hot_functions) != 0) throw py::error_already_set();
+  BindGroups(module);
+  py::enum_<PhaseKind>(module, "PhaseKind")
+      .value("USER", PhaseKind::kUser)
+      .value("DATA", PhaseKind::kData)
+      .value("CHECKPOINT", PhaseKind::kCheckpoint);
+
+  module.def("start_recorder", [](int32_t world_size,
+                                  const std::vector<std::filesystem::path>& framework_paths) {
+    recorder = new Recorder(world_size, {framework_paths.begin(), framework_paths.end()});
+    return recorder->ring().fd();
+  });
+  module.def("load_adapter",
+             [](const std::filesystem::path& path) { Current().LoadAdapter(path); });
+  module.def("install_process_hooks",
+             [](int dump_signal) { InstallProcessHooks(&Current(), dump_signal); });
+  module.def("cuda_initialized", [] {
+    if (Adapter* adapter = Current().adapter()) adapter->CudaInitialized();
+  });
+  module.def("stop_polling", [] {
+    if (Adapter* adapter = Current().adapter()) adapter->StopPolling();
+  });
+
+  module.def("infer_step", [] { Current().InferStep(); });
+  module.def("set_step", [](int64_t number) { Current().SetStep(number); });
+  module.def("set_role", [](const py::str& name) { Current().Add(Role{ToBytes(name)}); });
+  module.def("label", [](const py::str& text) { return Current().LabelFor(ToBytes(text)); });
+  module.def("begin_phase", [](uint32_t label, PhaseKind kind, double timeout_seconds) {
+    Current().BeginPhase(label, kind, std::llround(timeout_seconds * kSecond));
+  });
+  module.def("end_phase", [](uint32_t label, PhaseKind kind) { Current().EndPhase(label, kind); });
+  module.def("graph_replayed", [] { Current().GraphReplayed(); });
+  module.def("leave", [] { Current().Leave(); });
+  module.def("raised", [](const py::str& type, const py::str& message, const py::list& stack,
+                          bool uncaught) {
+    Current().Add(Raised{MonotonicNs(), ToBytes(type), ToBytes(message), ToStack(stack), uncaught});
+  });
+}
+
+}  // namespace stepwatch

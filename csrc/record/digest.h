@@ -1,0 +1,154 @@
+// A digest: all that the analysis knows of one rank, as bounded plain data. Each file of a record
+// starts with one for every rank, so it is part of the record format.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "record/codec.h"
+#include "record/event.h"
+#include "record/notes.h"
+
+namespace stepwatch {
+
+struct Identity {
+  int32_t rank = 0;
+  int32_t world_size = 1;
+  int32_t pid = 0;
+  std::string host;
+  std::vector<std::string> framework_paths;  // frames under these are not the user's code
+  STEPWATCH_FIELDS(rank, world_size, pid, host, framework_paths)
+};
+
+// A host operation is reached as soon as it is enqueued.
+enum class OpState : uint8_t { kEnqueued, kReached, kFinished, kFailed, kUnknown };
+enum class WaitState : uint8_t { kNotSeen, kWaiting, kOver };
+
+struct Operation {
+  int64_t step = 0;
+  int64_t bytes = 0;
+  int64_t enqueued_ns = 0;
+  int64_t reached_ns = 0;
+  int64_t finished_ns = 0;
+  uint32_t id = 0;
+  uint32_t seq = 0;  // collectives count per group; messages per peer and direction
+  uint32_t site = 0;
+  int32_t peer = kNoPeer;  // a global rank
+  int32_t tag = 0;
+  Op op{};
+  uint8_t dtype = 0;
+  uint8_t flags = 0;
+  OpState state{};
+  WaitState wait{};
+  uint8_t reserved[7] = {};
+
+  // The size that all members must agree on.
+  int64_t agreed_bytes() const { return op == Op::kAllToAll || op == Op::kOther ? 0 : bytes; }
+  bool open() const { return state == OpState::kEnqueued || state == OpState::kReached; }
+};
+static_assert(sizeof(Operation) == 72);
+
+struct GroupState {
+  Group group;
+  uint32_t next_seq = 0;
+  bool has_unseen_work = false;       // captured or untracked operations
+  bool missed_events = false;         // events were lost since its last operation
+  std::vector<Operation> operations;  // the open ones and the latest others, oldest first
+  STEPWATCH_FIELDS(group, next_seq, has_unseen_work, missed_events, operations)
+};
+
+// From the end of the step before to the end of this one; on the device's clock if there is one.
+struct StepSummary {
+  int64_t ordinal = 0;  // counts steps, whatever numbers the job gives them
+  int64_t number = 0;
+  int64_t duration_ns = 0;
+  int64_t collective_wait_ns = -1;  // negative if the waits of this step were not sampled
+  int64_t message_wait_ns = 0;
+  int64_t data_ns = 0;
+  int64_t gc_ns = 0;
+  uint64_t pattern = 0;  // hashes which operations ran in groups of which size
+  uint32_t collectives = 0;
+  uint32_t messages = 0;
+};
+static_assert(sizeof(StepSummary) == 72);
+
+// A place in a step's sequence of operations. All zero stands for the end of the step.
+struct Call {
+  uint32_t group = 0;
+  uint32_t site = 0;
+  int32_t peer = 0;
+  Op op{};
+  uint8_t reserved[3] = {};
+
+  bool operator==(const Call&) const = default;
+};
+
+// The first point where a step did what none of the rank's recent steps had done.
+struct Departure {
+  int64_t step = 0;
+  Call expected;
+  Call actual;
+  uint64_t skipped = 0;  // 1 if `actual` usually comes later in the step
+};
+
+struct OpenPhase {
+  int64_t began_ns = 0;
+  int64_t timeout_ns = 0;
+  uint32_t label = 0;
+  uint32_t site = 0;
+  PhaseKind kind{};
+  uint32_t reserved = 0;
+};
+
+struct Digest {
+  Identity identity;
+  std::string role;
+  std::string device;
+  std::vector<Site> sites;  // ids count from 1, here and in the next two
+  std::vector<Label> labels;
+  std::vector<GroupState> groups;
+
+  uint64_t next_event = 0;
+  uint64_t lost_events = 0;
+  int64_t steps = 0;
+  int64_t step_number = 0;  // of the step in progress on the host
+  int64_t steps_ahead = 0;  // ended on the host and not yet on the device
+  int64_t operations = 0;
+  uint32_t last_site = 0;
+  uint32_t generation = 0;
+
+  Tick tick;
+  int64_t progress_ns = 0;
+  int64_t longest_pause_ns = 0;
+  int64_t failed_ns = 0;  // of the first failed operation that the rank has not got over
+  int64_t left_ns = 0;
+
+  std::vector<OpenPhase> phases;
+  std::vector<StepSummary> summaries;
+  uint32_t thinning = 0;  // one in 2^thinning of the older steps is kept
+  std::vector<Departure> departures;
+  std::vector<int32_t> partners;  // ranks that it exchanges messages with
+
+  std::optional<Raised> raised;     // what ended the script
+  std::optional<Raised> unwinding;  // what will have, if the rank goes on to end badly
+  std::optional<Crash> crash;
+  int32_t fatal_signal = 0;
+  std::optional<Teardown> teardown;
+  std::optional<Exit> exit;
+  std::optional<Sample> sample;
+
+  STEPWATCH_FIELDS(identity, role, device, sites, labels, groups, next_event, lost_events, steps,
+                   step_number, steps_ahead, operations, last_site, generation, tick, progress_ns,
+                   longest_pause_ns, failed_ns, left_ns, phases, summaries, thinning, departures,
+                   partners, raised, unwinding, crash, fatal_signal, teardown, exit, sample)
+};
+
+// The entry with this id in `sites`, `labels` or `groups`, or null.
+template <class Table>
+auto* ById(Table& table, uint32_t id) {
+  return id >= 1 && id <= table.size() ? &table[id - 1] : nullptr;
+}
+
+}  // namespace stepwatch

@@ -1,0 +1,174 @@
+#include "recorder/recorder.h"
+
+#include <dlfcn.h>
+
+#include <numeric>
+#include <stdexcept>
+
+namespace stepwatch {
+namespace {
+
+// Young-generation collections are too short and too many to be worth an event each.
+constexpr int64_t kShortestRecordedCollectionNs = kMillisecond / 10;
+
+uint64_t GroupKey(const std::string& name, uint32_t generation, std::span<const int32_t> ranks) {
+  uint64_t key = Mix(generation);
+  for (const unsigned char character : name) key = Mix(key + character);
+  for (const int32_t rank : ranks) key = Mix(key + rank);
+  return key;
+}
+
+}  // namespace
+
+std::atomic<uint32_t>& GroupCounters::For(const Event& event) {
+  if (!IsPointToPoint(event.op)) return collectives;
+  const size_t slot = 2 * (static_cast<size_t>(event.peer) + 1) + (event.op == Op::kSend);
+  return messages[slot < messages.size() ? slot : 0];
+}
+
+Recorder::Recorder(int32_t world_size, std::vector<std::string> framework_paths)
+    : world_size_(world_size), sites_(ring_, std::move(framework_paths)) {}
+
+void Recorder::LoadAdapter(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* attach = library != nullptr ? dlsym(library, kAttachSymbol) : nullptr;
+  if (attach == nullptr) throw std::runtime_error(dlerror());
+  adapter_ = reinterpret_cast<AttachFunction>(attach)(this);
+}
+
+void Recorder::BeginStep() {
+  steps_are_explicit_ = true;
+  if (step_depth_++ == 0) Append({.site = Site(), .kind = EventKind::kStepBegan});
+}
+
+void Recorder::EndStep(bool completed) {
+  if (step_depth_ > 0 && --step_depth_ == 0 && completed) AppendStepEnd(0);
+}
+
+void Recorder::InferStep() {
+  if (!steps_are_explicit_) AppendStepEnd(Site());
+}
+
+void Recorder::AppendStepEnd(uint32_t site) {
+  const bool on_device = adapter() != nullptr && adapter_->HasDevice();
+  const uint32_t id = Append({.value = step_number_++,
+                              .site = site,
+                              .kind = EventKind::kStepEnded,
+                              .flags = static_cast<uint8_t>(on_device ? kOnDevice : 0)});
+  if (on_device) adapter_->MarkStep(id, step_number_);
+}
+
+void Recorder::SetStep(int64_t number) {
+  step_number_ = number;
+  Append({.value = number, .kind = EventKind::kStepRenumbered});
+}
+
+uint32_t Recorder::LabelFor(const std::string& text) {
+  if (const auto known = labels_.find(text); known != labels_.end()) return known->second;
+  const auto id = static_cast<uint32_t>(labels_.size() + 1);
+  if (!active() || !ring_.Add(Label{id, text})) return 0;
+  return labels_[text] = id;
+}
+
+void Recorder::BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns) {
+  Append({.value = timeout_ns,
+          .site = Site(),
+          .group = label,
+          .tag = static_cast<int32_t>(kind),
+          .kind = EventKind::kPhaseBegan});
+}
+
+void Recorder::EndPhase(uint32_t label, PhaseKind kind) {
+  Append({.group = label, .tag = static_cast<int32_t>(kind), .kind = EventKind::kPhaseEnded});
+}
+
+void Recorder::EndCollection() {
+  const int64_t duration = MonotonicNs() - collection_began_ns_;
+  if (collection_began_ns_ != 0 && duration >= kShortestRecordedCollectionNs) {
+    Append({.value = duration, .kind = EventKind::kGcPause});
+  }
+}
+
+void Recorder::GraphReplayed() {
+  if (adapter() != nullptr && adapter_->HasDevice()) {
+    adapter_->MarkReplay();
+  } else {
+    Append({.kind = EventKind::kGraphReplayed});
+  }
+}
+
+void Recorder::Add(const Note& note) {
+  if (active()) ring_.Add(note);
+}
+
+GroupCounters* Recorder::DeclareGroup(const std::string& name, const std::string& description,
+                                      std::span<const int32_t> ranks, size_t size,
+                                      bool is_default) {
+  const std::lock_guard lock(groups_mutex_);
+  if (is_default) {
+    ++generation_;
+    groups_by_name_.clear();
+  }
+  const auto id = static_cast<uint32_t>(groups_.size() + 1);
+  const bool described = !description.empty() && description != "undefined";
+  Add(Group{.id = id,
+            .key = GroupKey(is_default ? "" : name, generation_, ranks),
+            .generation = generation_,
+            .is_default = is_default,
+            .name = is_default  ? "default"
+                    : described ? description
+                                : name,
+            .members = Members::Of(ranks)});
+  GroupCounters* group = &groups_.emplace_back(id, size);
+  NameGroup(group, name);
+  return group;
+}
+
+void Recorder::NameGroup(GroupCounters* group, const std::string& name) {
+  const std::lock_guard lock(groups_mutex_);
+  if (!name.empty()) groups_by_name_[name] = group;
+}
+
+GroupCounters* Recorder::FindGroup(const char* name, const char* description, const int32_t* ranks,
+                                   size_t size) {
+  const std::lock_guard lock(groups_mutex_);
+  if (const auto known = groups_by_name_.find(name); known != groups_by_name_.end()) {
+    return known->second;
+  }
+  // Without a name, nothing ties this group to the same one on another rank.
+  std::vector<int32_t> members;
+  if (*name != '\0' && ranks != nullptr) {
+    members.assign(ranks, ranks + size);
+  } else if (*name != '\0' && size == static_cast<size_t>(world_size_)) {
+    members.resize(size);
+    std::iota(members.begin(), members.end(), 0);
+  }
+  return DeclareGroup(name, description, members, size, false);
+}
+
+OpRef Recorder::BeginJoin(GroupCounters* group) {
+  return {
+      group->id,
+      Append({.site = Site(), .group = group->id, .kind = EventKind::kEnqueued, .op = Op::kJoin})};
+}
+
+OpRef Recorder::Enqueue(GroupCounters* group, Event event) {
+  event.kind = EventKind::kEnqueued;
+  event.group = group->id;
+  event.site = Site();
+  if ((event.flags & kCaptured) == 0) {
+    event.seq = group->For(event).fetch_add(1, std::memory_order_relaxed);
+  }
+  return {group->id, Append(event)};
+}
+
+void Recorder::Reject(GroupCounters* group, const Event& event, OpRef op) {
+  if ((event.flags & kCaptured) == 0) group->For(event).fetch_sub(1, std::memory_order_relaxed);
+  FollowUp(EventKind::kRejected, op, 0, 0);
+}
+
+void Recorder::FollowUp(EventKind kind, OpRef op, uint8_t flags, int64_t device_ns) {
+  Append({.value = device_ns, .seq = op.id, .group = op.group, .kind = kind, .flags = flags});
+}
+
+}  // namespace stepwatch

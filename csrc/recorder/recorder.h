@@ -1,0 +1,98 @@
+// Turns what one rank does into events. There is one for each process, and it is never destroyed,
+// because torch's threads call it until the process is gone.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "record/ring.h"
+#include "recorder/adapter_api.h"
+#include "recorder/call_sites.h"
+
+namespace stepwatch {
+
+struct GroupCounters {
+  GroupCounters(uint32_t id, size_t size) : id(id), messages(2 * (size + 1)) {}
+
+  std::atomic<uint32_t>& For(const Event& event);
+
+  const uint32_t id;
+  std::atomic<uint32_t> collectives = 1;  // number 0 is the group's creation
+  std::vector<std::atomic<uint32_t>> messages;
+};
+
+class Recorder final : public EventSink {
+ public:
+  Recorder(int32_t world_size, std::vector<std::string> framework_paths);
+
+  RingWriter& ring() { return ring_; }
+  void LoadAdapter(const std::string& path);
+  Adapter* adapter() const { return active() ? adapter_ : nullptr; }
+  void Deactivate() { active_.store(false, std::memory_order_relaxed); }
+
+  // Callers of this block hold the GIL.
+  void BeginStep();
+  void EndStep(bool completed);
+  void InferStep();  // does nothing once a step has been marked explicitly
+  void SetStep(int64_t number);
+  uint32_t LabelFor(const std::string& text);
+  void BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns);
+  void EndPhase(uint32_t label, PhaseKind kind);
+  void BeginCollection() { collection_began_ns_ = MonotonicNs(); }
+  void EndCollection();
+  void GraphReplayed();
+  void Leave() { Append({.kind = EventKind::kLeft}); }
+  void Add(const Note& note);
+
+  // `ranks` is empty if the members are unknown. The default group begins a new generation.
+  GroupCounters* DeclareGroup(const std::string& name, const std::string& description,
+                              std::span<const int32_t> ranks, size_t size, bool is_default);
+  // torch names the default group only after the rendezvous.
+  void NameGroup(GroupCounters* group, const std::string& name);
+  OpRef BeginJoin(GroupCounters* group);
+
+  // Safe in a signal handler.
+  uint32_t Append(Event event) {
+    if (!active()) return 0;
+    event.time_ns = MonotonicNs();
+    return ring_.Append(event);
+  }
+
+  bool active() const override { return active_.load(std::memory_order_relaxed); }
+  GroupCounters* FindGroup(const char* name, const char* description, const int32_t* ranks,
+                           size_t size) override;
+  OpRef Enqueue(GroupCounters* group, Event event) override;
+  void Reject(GroupCounters* group, const Event& event, OpRef op) override;
+  void FollowUp(EventKind kind, OpRef op, uint8_t flags, int64_t device_ns) override;
+  void UseDevice(const char* name) override { Add(DeviceInUse{name}); }
+  void PollerSeen() override { ring_.PollerSeen(); }
+
+ private:
+  uint32_t Site() { return active() ? sites_.Current() : 0; }
+  void AppendStepEnd(uint32_t site);
+
+  const int32_t world_size_;
+  RingWriter ring_;
+  CallSites sites_;
+  std::atomic<bool> active_ = true;
+  Adapter* adapter_ = nullptr;
+
+  int64_t step_number_ = 0;
+  int step_depth_ = 0;
+  bool steps_are_explicit_ = false;
+  int64_t collection_began_ns_ = 0;
+  absl::flat_hash_map<std::string, uint32_t> labels_;
+
+  std::recursive_mutex groups_mutex_;
+  uint32_t generation_ = 0;
+  std::deque<GroupCounters> groups_;
+  absl::flat_hash_map<std::string, GroupCounters*> groups_by_name_;
+};
+
+}  // namespace stepwatch

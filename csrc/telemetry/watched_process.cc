@@ -1,0 +1,62 @@
+#include "telemetry/watched_process.h"
+
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <csignal>
+
+#include "record/event.h"
+
+namespace stepwatch {
+namespace {
+
+constexpr int64_t kSampleEveryNs = kSecond / 2;
+constexpr int64_t kBytesOfASave = 512 << 10;  // in one sample
+constexpr int64_t kBytesInACheckpoint = 16 << 10;
+
+}  // namespace
+
+WatchedProcess::WatchedProcess(ProcFs procfs, int32_t pid)
+    : procfs_(std::move(procfs)),
+      pid_(pid),
+      pidfd_(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))),
+      start_ticks_(procfs_.Stat(pid).value_or(ProcessStat{}).start_ticks),
+      oom_counter_(procfs_.OomCounterOf(pid)),
+      oom_kills_(ProcFs::ReadOomKills(oom_counter_)),
+      bytes_written_(procfs_.BytesWritten(pid)) {}
+
+std::optional<Exit> WatchedProcess::CheckExit(int64_t now_ns) const {
+  const std::optional<ProcessStat> stat = procfs_.Stat(pid_);
+  if (!stat || stat->start_ticks != start_ticks_ || stat->state == 'X') {
+    return ExitWith(ReapedStatus(pidfd_.fd()), now_ns);
+  }
+  if (stat->state != 'Z') return std::nullopt;
+  // Without the right to read its I/O counters, its status reads 0 whatever it was.
+  const bool masked = stat->wait_status == 0 && !bytes_written_;
+  return ExitWith(masked ? std::nullopt : stat->wait_status, now_ns);
+}
+
+Exit WatchedProcess::ExitWith(std::optional<int> wait_status, int64_t now_ns) const {
+  Exit exit{.time_ns = now_ns, .status_known = wait_status.has_value()};
+  if (wait_status && WIFEXITED(*wait_status)) exit.code = WEXITSTATUS(*wait_status);
+  if (wait_status && WIFSIGNALED(*wait_status)) exit.signal = WTERMSIG(*wait_status);
+  exit.out_of_memory = exit.signal == SIGKILL && ProcFs::ReadOomKills(oom_counter_) > oom_kills_;
+  return exit;
+}
+
+int64_t WatchedProcess::LastSavedNs(int64_t now_ns, bool in_checkpoint) {
+  if (now_ns - sampled_ns_ < kSampleEveryNs) return saved_ns_;
+  sampled_ns_ = now_ns;
+  const std::optional<int64_t> written = procfs_.BytesWritten(pid_);
+  if (written && bytes_written_) {
+    if (*written - *bytes_written_ >= (in_checkpoint ? kBytesInACheckpoint : kBytesOfASave)) {
+      saved_ns_ = now_ns;
+    } else if (in_checkpoint) {
+      return saved_ns_;  // however slow the storage, its bytes add up
+    }
+  }
+  bytes_written_ = written;
+  return saved_ns_;
+}
+
+}  // namespace stepwatch

@@ -1,0 +1,164 @@
+#include "torch/device_marks.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <thread>
+
+#include "torch/graph_capture.h"
+
+namespace stepwatch {
+namespace {
+
+constexpr auto kPollInterval = std::chrono::milliseconds(20);
+constexpr int kMostMarkers = 16384;
+// Timed events cost the device more than plain ones, so busy steps are timed one in four.
+constexpr int kMostMarksAlwaysTimed = 64;
+constexpr uint64_t kSampleOneStepIn = 4;
+// Elapsed time is a float of milliseconds, so it coarsens as the anchor ages.
+constexpr int64_t kAnchorLifeNs = kSecond;
+// BACKEND_DEFAULT in torch 2.11, TIMING later.
+constexpr auto kTimingFlag = static_cast<c10::EventFlag>(1);
+
+}  // namespace
+
+DeviceMarks::Marker::Marker(c10::DeviceType type) : timed(type, kTimingFlag), untimed(type) {}
+
+DeviceMarks::DeviceMarks(EventSink& sink, c10::Device device) : sink_(sink), device_(device) {
+  sink_.PollerSeen();
+  std::thread([this] { PollUntilStopped(); }).detach();
+}
+
+c10::Stream DeviceMarks::CurrentStream() const {
+  return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+}
+
+uint8_t DeviceMarks::StreamFlags() const {
+  try {
+    const c10::Stream stream = CurrentStream();
+    if (IsCapturing(stream)) return kCaptured;
+    return has_step_stream_ && stream.id() != step_stream_ ? kSideStream : 0;
+  } catch (const std::exception&) {
+    return kCaptured;  // a broken device: the job's own next call will say so
+  }
+}
+
+void DeviceMarks::Mark(EventKind kind, OpRef op, uint8_t stream_flags) {
+  if ((stream_flags & kCaptured) != 0) return;
+  marks_in_step_.fetch_add(1, std::memory_order_relaxed);
+  Record(kind, op, stream_flags, step_is_sampled_.load(std::memory_order_relaxed));
+}
+
+void DeviceMarks::MarkStep(uint32_t id, int64_t next_number) {
+  // By number, so that all ranks sample the same steps.
+  step_is_sampled_ = marks_in_step_.exchange(0) <= kMostMarksAlwaysTimed ||
+                     Mix(next_number) % kSampleOneStepIn == 0;
+  if (StreamFlags() == kCaptured) {
+    sink_.FollowUp(EventKind::kStepReached, {.id = id}, kCaptured, 0);
+  } else {
+    Record(EventKind::kStepReached, {.id = id}, 0, true);
+  }
+}
+
+void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed) {
+  Marker* marker = stopping_ ? nullptr : free_.TryPop();
+  if (marker == nullptr && !stopping_ && allocated_ < kMostMarkers) {
+    ++allocated_;
+    marker = new Marker(device_.type());
+  }
+  if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
+  try {
+    const c10::Stream stream = CurrentStream();
+    marker->recorded_ns = MonotonicNs();
+    (timed ? marker->timed : marker->untimed).record(stream);
+    marker->stream = stream.id();
+  } catch (const std::exception&) {
+    free_.Push(marker);
+    return sink_.FollowUp(kind, op, kUntracked, 0);
+  }
+  if (kind == EventKind::kStepReached) {
+    step_stream_ = marker->stream;
+    has_step_stream_ = true;
+  }
+  marker->is_timed = timed;
+  marker->kind = kind;
+  marker->op = op;
+  marker->flags = flags;
+  submitted_.Push(marker);
+}
+
+void DeviceMarks::Stop() {
+  stopping_ = true;
+  for (int waits = 0; waits < 200 && !stopped_; ++waits)
+    std::this_thread::sleep_for(kPollInterval / 4);
+}
+
+void DeviceMarks::PollUntilStopped() {
+  pthread_setname_np(pthread_self(), "stepwatch-poll");
+  try {
+    // First, or the calls below would create a context on device 0.
+    c10::impl::VirtualGuardImpl(device_.type()).setDevice(device_);
+    LetThisThreadQueryDuringCapture(device_);
+    for (bool last_pass = false; !last_pass;) {
+      std::this_thread::sleep_for(kPollInterval);
+      last_pass = stopping_;
+      ResolvePending();
+      sink_.PollerSeen();
+    }
+  } catch (const std::exception&) {
+    stopping_ = true;  // the monitor sees a stale poller, and treats the device as unknown
+  }
+  stopped_ = true;
+}
+
+void DeviceMarks::ResolvePending() {
+  const auto already_pending = static_cast<ptrdiff_t>(pending_.size());
+  for (Marker* marker = submitted_.TakeAll(); marker != nullptr; marker = marker->next) {
+    pending_.push_back(marker);
+  }
+  std::reverse(pending_.begin() + already_pending, pending_.end());
+
+  std::vector<c10::StreamId> blocked;  // a stream runs in order, so one query for each is enough
+  std::erase_if(pending_, [&](Marker* marker) {
+    if (std::ranges::count(blocked, marker->stream) > 0) return false;
+    if (!Resolve(*marker)) {
+      blocked.push_back(marker->stream);
+      return false;
+    }
+    if (marker != anchor_) free_.Push(marker);
+    return true;
+  });
+}
+
+bool DeviceMarks::Resolve(Marker& marker) {
+  try {
+    if (!marker.event().query()) return false;
+    sink_.FollowUp(marker.kind, marker.op, marker.flags,
+                   marker.is_timed ? DeviceTimeOf(marker) : 0);
+  } catch (const std::exception&) {
+    sink_.FollowUp(marker.kind, marker.op, kUntracked, 0);
+  }
+  return true;
+}
+
+// On the host's scale. An event happens between its recording and our seeing it; keeping within
+// those bounds corrects the first guess of the offset, and later the drift.
+int64_t DeviceMarks::DeviceTimeOf(Marker& marker) {
+  int64_t estimate_ns = marker.recorded_ns;
+  if (anchor_ != nullptr) {
+    estimate_ns =
+        anchor_ns_ + std::llround(anchor_->timed.elapsedTime(marker.timed) * kMillisecond);
+  }
+  const int64_t time_ns = std::clamp(estimate_ns, marker.recorded_ns, MonotonicNs());
+  if (anchor_ == nullptr || time_ns != estimate_ns || time_ns - anchor_ns_ > kAnchorLifeNs) {
+    if (anchor_ != nullptr) free_.Push(anchor_);
+    anchor_ = &marker;
+    anchor_ns_ = time_ns;
+  }
+  return time_ns;
+}
+
+}  // namespace stepwatch

@@ -1,0 +1,73 @@
+// Learns how far one device has got, from pooled events that a thread of its own resolves.
+// Nothing here synchronises with the device, and nothing throws into the training thread.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <vector>
+
+#include "recorder/adapter_api.h"
+#include "torch/free_list.h"
+
+namespace stepwatch {
+
+class DeviceMarks {
+ public:
+  // The device must have a context already. Never destroyed: its thread may be stuck in the driver.
+  DeviceMarks(EventSink& sink, c10::Device device);
+
+  c10::Device device() const { return device_; }
+
+  // kCaptured or kSideStream, for the current stream.
+  uint8_t StreamFlags() const;
+  // Follows `op` up with `kind` once the device gets to this point of the current stream.
+  void Mark(EventKind kind, OpRef op, uint8_t stream_flags);
+  void MarkStep(uint32_t id, int64_t next_number);
+
+  // Waits a moment for the last pass.
+  void Stop();
+
+ private:
+  struct Marker {
+    explicit Marker(c10::DeviceType type);
+    const c10::Event& event() const { return is_timed ? timed : untimed; }
+
+    Marker* next = nullptr;
+    c10::Event timed;  // each is created when it is first recorded
+    c10::Event untimed;
+    bool is_timed = false;
+    EventKind kind{};
+    OpRef op;
+    uint8_t flags = 0;
+    c10::StreamId stream = 0;
+    int64_t recorded_ns = 0;
+  };
+
+  c10::Stream CurrentStream() const;
+  void Record(EventKind kind, OpRef op, uint8_t flags, bool timed);
+  void PollUntilStopped();
+  void ResolvePending();
+  bool Resolve(Marker& marker);
+  int64_t DeviceTimeOf(Marker& marker);
+
+  EventSink& sink_;
+  const c10::Device device_;
+  FreeList<Marker> free_;
+  FreeList<Marker> submitted_;
+  std::atomic<int> allocated_ = 0;
+  std::atomic<c10::StreamId> step_stream_ = 0;
+  std::atomic<bool> has_step_stream_ = false;
+  std::atomic<int> marks_in_step_ = 0;
+  std::atomic<bool> step_is_sampled_ = true;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopped_ = false;
+
+  // The poller's own.
+  std::vector<Marker*> pending_;
+  Marker* anchor_ = nullptr;
+  int64_t anchor_ns_ = 0;
+};
+
+}  // namespace stepwatch

@@ -1,0 +1,38 @@
+// The devices that this process uses, and which of them runs its steps.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "recorder/adapter_api.h"
+#include "torch/device_marks.h"
+
+namespace stepwatch {
+
+class Devices final : public Adapter {
+ public:
+  explicit Devices(EventSink& sink) : sink_(sink) {}
+
+  // `device` holds a tensor, so it has a context.
+  DeviceMarks& For(c10::Device device);
+  void RunsSteps(DeviceMarks& marks);
+
+  bool HasDevice() override;
+  void MarkStep(uint32_t id, int64_t number) override { stepping_.load()->MarkStep(id, number); }
+  void MarkReplay() override;
+  void CudaInitialized() override { cuda_initialized_ = true; }
+  void StopPolling() override;
+
+ private:
+  EventSink& sink_;
+  std::mutex creation_mutex_;
+  std::array<std::atomic<DeviceMarks*>, 256> by_index_{};
+  std::atomic<DeviceMarks*> stepping_ = nullptr;
+  std::atomic<bool> chosen_by_collective_ = false;
+  std::atomic<bool> cuda_initialized_ = false;
+};
+
+}  // namespace stepwatch

@@ -1,0 +1,52 @@
+#include "torch/known_groups.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <vector>
+
+namespace stepwatch {
+namespace {
+
+struct CachedGroup {
+  // Keeps the address from being reused, though not the group from being shut down.
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> identity;
+  KnownGroup known;
+};
+
+std::vector<int32_t> GlobalRanks(c10d::Backend& backend) {
+  try {
+    const std::vector<uint64_t> ranks = backend.getBackendOptions()->global_ranks_in_group;
+    return {ranks.begin(), ranks.end()};
+  } catch (const c10::Error&) {
+    return {};  // this backend has no options
+  }
+}
+
+KnownGroup Introduce(EventSink& sink, c10d::ProcessGroup& group, c10::DeviceType device_type) {
+  const c10::intrusive_ptr<c10d::Backend> backend = group.getBackend(device_type);
+  const std::vector<int32_t> ranks = GlobalRanks(*backend);
+  const auto size = static_cast<size_t>(backend->getSize());
+  return {sink.FindGroup(group.getGroupName().c_str(), group.getGroupDesc().c_str(),
+                         ranks.size() == size ? ranks.data() : nullptr, size),
+          device_type != c10::DeviceType::CPU && backend->getBackendName() != "gloo"};
+}
+
+}  // namespace
+
+KnownGroup LookUpGroup(EventSink& sink, c10d::ProcessGroup& group, c10::DeviceType device_type) {
+  // Leaked: a thread may end after Python has, when the groups' destructors can no longer run.
+  thread_local auto& cache = *new ska::flat_hash_map<uintptr_t, CachedGroup>;
+  const uintptr_t key = reinterpret_cast<uintptr_t>(&group) + static_cast<uintptr_t>(device_type);
+  if (const auto cached = cache.find(key); cached != cache.end()) return cached->second.known;
+
+  for (auto entry = cache.begin(); entry != cache.end();) {
+    entry = entry->second.identity.expired() ? cache.erase(entry) : std::next(entry);
+  }
+  const KnownGroup known = Introduce(sink, group, device_type);
+  using Pointer = c10::intrusive_ptr<c10d::ProcessGroup>;
+  cache.emplace(key,
+                CachedGroup{decltype(CachedGroup::identity)(Pointer::reclaim_copy(&group)), known});
+  return known;
+}
+
+}  // namespace stepwatch

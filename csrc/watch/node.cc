@@ -1,0 +1,173 @@
+#include "watch/node.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "absl/strings/str_cat.h"
+
+namespace stepwatch {
+namespace {
+
+constexpr size_t kSegmentBytesPerRank = 2 << 20;
+
+bool HasWorked(const Digest& rank) {
+  return rank.next_event > 0 && (!rank.groups.empty() || rank.steps > 0);
+}
+
+}  // namespace
+
+Node::Node(JournalLocation location, Limits limits, bool is_only_node)
+    : journal_(std::move(location)), limits_(limits), is_only_node_(is_only_node) {}
+
+Node::Rank& Node::Insert(const Identity& identity) {
+  if (identity.rank < 0 || identity.rank >= identity.world_size ||
+      identity.world_size > kMaxWorldSize) {
+    throw std::invalid_argument(absl::StrCat("rank ", identity.rank, " of ", identity.world_size,
+                                             " is impossible; check RANK and WORLD_SIZE"));
+  }
+  const int64_t now_ns = MonotonicNs();
+  const Digest digest{.identity = identity, .tick = {.now_ns = now_ns}, .progress_ns = now_ns};
+  journal_.Append({identity.rank, digest});
+  Rank rank{Digester(digest), WatchedProcess(ProcFs(), identity.pid)};
+  if (const auto before = ranks_.find(identity.rank); before != ranks_.end()) {
+    rank.launched = std::move(before->second.launched);
+  }
+  return ranks_.insert_or_assign(identity.rank, std::move(rank)).first->second;
+}
+
+void Node::Expect(const Identity& identity) {
+  Rank& rank = ranks_.contains(identity.rank) ? ranks_.at(identity.rank) : Insert(identity);
+  rank.launched.emplace(ProcFs(), identity.pid);
+}
+
+bool Node::Attach(const Identity& identity, int ring_fd) {
+  auto ring = std::make_unique<RingReader>(ring_fd);
+  if (const auto held = ranks_.find(identity.rank); held != ranks_.end()) {
+    Poll(held->first, held->second);
+    const Digest& digest = held->second.digester.digest();
+    if (HasWorked(digest) || digest.teardown) return false;
+  }
+  Insert(identity).ring = std::move(ring);
+  return true;
+}
+
+void Node::Poll(int32_t number, Rank& rank) {
+  const Digest& digest = rank.digester.digest();
+  std::optional<Exit> exit;
+  if (!digest.exit) {
+    // A wrapper script may run a helper that imports torch before it runs the training script.
+    const bool script_may_follow = rank.launched && !HasWorked(digest);
+    exit = (script_may_follow ? *rank.launched : rank.process).CheckExit(MonotonicNs());
+  }
+  // Drained after the check, so that nothing that a dead rank wrote is missed.
+  if (rank.ring && !digest.exit) {
+    RingReader::Drained drained = rank.ring->Drain(exit.has_value());
+    for (const Note& note : drained.notes) Add(number, note);
+    for (EventRun& run : drained.runs) {
+      rank.digester.Apply(run);
+      journal_.Append({number, std::move(run)});
+    }
+  }
+  if (exit) Add(number, *exit);
+
+  Tick tick = digest.tick;
+  tick.now_ns = MonotonicNs();
+  tick.events = digest.next_event;
+  if (rank.ring) tick.poller_seen_ns = rank.ring->poller_seen_ns();
+  if (!digest.exit && !digest.teardown) {
+    const bool in_checkpoint = FindPhase(digest, PhaseKind::kCheckpoint) != nullptr;
+    tick.wrote_ns = rank.process.LastSavedNs(tick.now_ns, in_checkpoint);
+  }
+  rank.digester.Apply(tick);
+}
+
+void Node::Poll() {
+  for (auto& [number, rank] : ranks_) Poll(number, rank);
+  if (journal_.IsFull(kSegmentBytesPerRank * ranks_.size())) {
+    Flush({});
+    journal_.BeginSegment(Snapshot());
+  }
+}
+
+void Node::Add(int32_t rank, const Note& note) {
+  ranks_.at(rank).digester.Apply(note);
+  journal_.Append({rank, note});
+}
+
+void Node::ReportExit(int32_t number, int wait_status) {
+  Rank& rank = ranks_.at(number);
+  Poll(number, rank);
+  const std::optional<Exit>& seen = rank.digester.digest().exit;
+  if (!seen || !seen->status_known || (seen->code == 0 && seen->signal == 0)) {
+    Add(number, rank.process.ExitWith(wait_status, seen ? seen->time_ns : MonotonicNs()));
+  }
+}
+
+void Node::TearDown(Teardown::Reason reason, int signal) {
+  Poll();
+  for (const auto& [number, rank] : ranks_) {
+    const Digest& digest = rank.digester.digest();
+    if (!digest.exit || digest.teardown) Add(number, Teardown{digest.tick.now_ns, reason, signal});
+  }
+}
+
+void Node::Announce(const std::string& finding_id, double unix_seconds) {
+  if (detection_times_.emplace(finding_id, unix_seconds).second) {
+    journal_.Append({.body = Announcement{finding_id, unix_seconds}});
+  }
+}
+
+Verdict Node::Judge(Scope scope) const {
+  std::vector<const Digest*> digests;
+  for (const auto& [number, rank] : ranks_) digests.push_back(&rank.digester.digest());
+  Job job = JobOf(digests, limits_);
+  job.has_other_nodes = !is_only_node_ && std::ssize(digests) < job.size();
+  Verdict verdict = stepwatch::Judge(job, scope);
+  StampDetectionTimes(verdict, detection_times_);
+  return verdict;
+}
+
+std::map<int32_t, int32_t> Node::Running() const {
+  std::map<int32_t, int32_t> running;
+  for (const auto& [number, rank] : ranks_) {
+    const Digest& digest = rank.digester.digest();
+    if (!digest.exit) running[number] = digest.identity.pid;
+  }
+  return running;
+}
+
+std::vector<int> Node::WakeDescriptors() const {
+  std::vector<int> descriptors;
+  for (const auto& [number, rank] : ranks_) {
+    const Digest& digest = rank.digester.digest();
+    const int fd = (rank.launched && !HasWorked(digest) ? *rank.launched : rank.process).wake_fd();
+    if (!digest.exit && fd >= 0) descriptors.push_back(fd);
+  }
+  return descriptors;
+}
+
+std::vector<Chunk> Node::Snapshot() const {
+  std::vector<Chunk> chunks = {{.body = limits_}};
+  for (const auto& [id, time] : detection_times_)
+    chunks.push_back({.body = Announcement{id, time}});
+  for (const auto& [number, rank] : ranks_) chunks.push_back({number, rank.digester.digest()});
+  return chunks;
+}
+
+bool Node::Flush(std::chrono::nanoseconds patience) {
+  if (ranks_.empty()) return true;
+  if (!journal_.HasSegment()) journal_.BeginSegment(Snapshot());
+  for (const auto& [number, rank] : ranks_)
+    journal_.Append({number, Note(rank.digester.digest().tick)});
+  return journal_.Flush(patience);
+}
+
+bool Node::Close(std::chrono::nanoseconds patience) {
+  if (ranks_.empty()) return true;
+  if (!journal_.HasSegment()) journal_.BeginSegment(Snapshot());
+  // A closing snapshot makes up for any damage before it.
+  for (const Chunk& chunk : Snapshot()) journal_.Append(chunk);
+  return journal_.Close(patience);
+}
+
+}  // namespace stepwatch

@@ -1,0 +1,66 @@
+// The monitor's view of one attempt on one node: it drains the ranks' rings into their digests
+// and into the journal. No method waits for storage beyond the patience that it is given.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "analysis/digester.h"
+#include "analysis/verdict.h"
+#include "record/journal.h"
+#include "record/ring.h"
+#include "telemetry/watched_process.h"
+#include "watch/report.h"
+
+namespace stepwatch {
+
+class Node {
+ public:
+  Node(JournalLocation location, Limits limits, bool is_only_node);
+
+  // A process that the launcher has started, and that will attach once it imports torch.
+  void Expect(const Identity& identity);
+  // False if the rank is taken: by a process that still runs, or that has communicated.
+  bool Attach(const Identity& identity, int ring_fd);
+
+  void Poll();
+  void Add(int32_t rank, const Note& note);
+  // The launcher's own word on how its child ended.
+  void ReportExit(int32_t rank, int wait_status);
+  void TearDown(Teardown::Reason reason, int signal);
+  void Announce(const std::string& finding_id, double unix_seconds);
+
+  Verdict Judge(Scope scope) const;
+  // The processes that still run, by rank.
+  std::map<int32_t, int32_t> Running() const;
+  std::vector<int> WakeDescriptors() const;
+
+  bool Flush(std::chrono::nanoseconds patience);
+  bool Close(std::chrono::nanoseconds patience);
+  bool is_writing() const { return journal_.IsWriting(); }
+  std::string storage_error() const { return journal_.error(); }
+
+ private:
+  struct Rank {
+    Digester digester;
+    WatchedProcess process;
+    std::unique_ptr<RingReader> ring;
+    std::optional<WatchedProcess> launched;  // differs from `process` behind a wrapper script
+  };
+
+  Rank& Insert(const Identity& identity);
+  void Poll(int32_t number, Rank& rank);
+  std::vector<Chunk> Snapshot() const;
+
+  Journal journal_;
+  Limits limits_;
+  bool is_only_node_;
+  std::map<int32_t, Rank> ranks_;
+  DetectionTimes detection_times_;
+};
+
+}  // namespace stepwatch

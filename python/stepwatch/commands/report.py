@@ -1,0 +1,33 @@
+"""`stepwatch report`."""
+
+import argparse
+import json
+import sys
+
+from stepwatch.commands import CANNOT_RUN
+from stepwatch.messages import say
+from stepwatch.report.model import UnreadableRecord, read
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="stepwatch report",
+        description="Print the verdict on a finished or running job.",
+        epilog="Exits 0 with no finding, 1 with findings, and 2 when it cannot read the record.",
+    )
+    parser.add_argument("dir", help="the folder that was given as --dir or STEPWATCH_DIR")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
+    arguments = parser.parse_args(argv)
+    try:
+        report = read(arguments.dir, arguments.attempt)
+    except UnreadableRecord as error:
+        say(str(error))
+        return CANNOT_RUN
+    if arguments.json:
+        print(json.dumps(report.as_dict()))
+    else:
+        from stepwatch.report import terminal  # --json does without rich
+
+        terminal.print_report(report, sys.stdout)
+    return 1 if report.findings else 0

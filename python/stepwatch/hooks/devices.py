@@ -1,0 +1,33 @@
+"""What the dispatcher does not see of a device: its start, graph replays and coalesced batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepwatch import _core
+from stepwatch.hooks import wrap
+
+
+def install() -> None:
+    torch.cuda._lazy_call(_core.cuda_initialized)
+
+    @wrap(torch.cuda.CUDAGraph, "replay")
+    def replay(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _core.graph_replayed()
+        return result
+
+    @wrap(torch.distributed.ProcessGroup, "_start_coalescing")
+    def start_batch(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        torch.ops.stepwatch.begin_batch()
+
+    @wrap(torch.distributed.ProcessGroup, "_end_coalescing")
+    def end_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        work = None
+        try:
+            work = original(*args, **kwargs)
+        finally:
+            watched = torch.ops.stepwatch.end_batch(None if work is None else work.boxed())
+        return work if watched is None else torch.distributed.Work.unbox(watched)

@@ -1,0 +1,132 @@
+"""Records the creation of each process group as its operation 0, so that a rank that never joins
+is found as any other absent rank is.
+
+The hooks sit on functions that torch looks up at each call, so they work whichever way, and
+however early, the script imported init_process_group.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+
+from stepwatch import _core, launch, marks
+from stepwatch.hooks import exceptions, wrap
+from stepwatch.launch import Place
+
+Attach = Callable[[Place], Place | None]
+
+
+class _Join:
+    """One rank's part in creating one group."""
+
+    def __init__(self, group: _core.Group) -> None:
+        self.group = group
+        self._operation = _core.begin_join(group)
+
+    @contextlib.contextmanager
+    def watching_for_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            text = str(error).lower()
+            timed_out = "timeout" in text or "timed out" in text
+            if timed_out or "connect" in text:
+                _core.fail_join(self._operation, timed_out)
+            else:  # bad arguments or a port in use: this rank's own error
+                _core.reject_join(self._operation)
+            raise
+
+    def finish(self) -> None:
+        _core.finish_join(self._operation)
+
+
+class _Groups:
+    def __init__(self, attach: Attach) -> None:
+        self._attach = attach
+        # False after init_process_group with another rank or size than the launcher's.
+        self._ranks_are_global = True
+        self._after_rendezvous: _Join | None = None
+
+    def _join_default(self, place: Place) -> _Join | None:
+        recorded = self._attach(place)
+        if recorded is None:
+            return None
+        self._ranks_are_global = recorded == place
+        return _Join(self.declare("", "", range(place.world_size), is_default=True))
+
+    def declare(
+        self, name: str, description: str | None, ranks: Sequence[int], is_default: bool = False
+    ) -> _core.Group:
+        members = list(ranks) if self._ranks_are_global else []
+        return _core.declare_group(name, description or "", members, len(ranks), is_default)
+
+    def rendezvous(
+        self,
+        original: Callable[..., Any],
+        url: str,
+        rank: int = -1,
+        world_size: int = -1,
+        **more: Any,
+    ) -> Iterator[Any]:
+        place = Place(rank, world_size) if min(rank, world_size) >= 0 else None
+        if place is None and url.startswith("env:"):
+            place = launch.place_from_environment()
+        join = self._join_default(place) if place else None
+        with join.watching_for_errors() if join else contextlib.nullcontext():
+            results = original(url, rank, world_size, **more)
+            first = next(results)
+        self._after_rendezvous = join
+        yield first
+        yield from results
+
+    def create(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        name, rank, size = given["group_name"], given["group_rank"], given["group_size"]
+        join, self._after_rendezvous = self._after_rendezvous, None
+        if not torch.distributed.is_initialized():
+            # MPI tells the rank and size only afterwards.
+            place = Place(rank, size) if size > 0 else launch.place_from_environment()
+            if join is None and place is not None:
+                join = self._join_default(place)
+        elif marks.state.recording and rank is not None:
+            ranks = given["global_ranks_in_group"] or range(size)
+            join = _Join(self.declare(name, given.get("group_desc"), ranks))
+        if join is None:
+            return original(*args, **kwargs)
+        _core.name_group(join.group, name)
+        with join.watching_for_errors():
+            result = original(*args, **kwargs)
+        join.finish()
+        return result
+
+
+_groups: _Groups
+
+
+def install(attach: Attach) -> None:
+    """`attach` starts the recording if it has not begun, and returns the recorded place."""
+    global _groups
+    _groups = _Groups(attach)
+    wrap(c10d, "rendezvous")(_groups.rendezvous)
+    wrap(c10d, "_new_process_group_helper")(_groups.create)
+    torch.distributed.destroy_process_group = wrap(c10d, "destroy_process_group")(_destroy)
+
+
+def declare_existing_groups() -> None:
+    """For a recording that starts after init_process_group."""
+    if marks.state.recording:
+        for group, ranks in c10d._world.pg_group_ranks.items():
+            is_default = group is c10d._get_default_group()
+            _groups.declare(group.group_name, group.group_desc, list(ranks), is_default)
+
+
+def _destroy(original: Callable[..., None], group: Any = None) -> None:
+    # Before the call, which on NCCL waits for the peers.
+    if marks.state.recording and (group is None or group is c10d.GroupMember.WORLD):
+        exceptions.record_in_flight()
+        _core.leave()
+    original(group)

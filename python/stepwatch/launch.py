@@ -1,0 +1,78 @@
+"""What the launcher's environment variables say about this process and its job."""
+
+import hashlib
+import os
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
+_LAUNCH_VARIABLES = (
+    *_JOB_VARIABLES,
+    "SLURM_STEP_ID",
+    "SLURM_RESTART_COUNT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "MASTER_PORT",
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A process's place in its job."""
+
+    rank: int
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of a job, as seen from one node."""
+
+    key: str  # equal on all its nodes
+    node: str  # safe as a file name
+    is_only_node: bool
+
+    @classmethod
+    def of(cls, environment: Mapping[str, str], world_size: int) -> "Launch":
+        facts = [world_size, *(environment.get(name) for name in _LAUNCH_VARIABLES)]
+        node = _file_name(f"{socket.gethostname()}-{environment.get('GROUP_RANK', 0)}")
+        if local_size := environment.get("LOCAL_WORLD_SIZE"):
+            is_only_node = local_size == str(world_size)
+        else:
+            is_local = environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+            is_only_node = is_local or environment.get("SLURM_NNODES") == "1"
+        return cls(digest_of(facts), node, is_only_node)
+
+
+def place_from_environment() -> Place | None:
+    for rank, size in _RANK_VARIABLES:
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
+            return Place(int(os.environ[rank]), int(os.environ[size]))
+    return None
+
+
+def is_surely_a_rank() -> bool:
+    """Launchers inherit RANK or SLURM_PROCID too, but only their workers get LOCAL_RANK."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+
+
+def default_directory(name_without_job: str) -> Path:
+    jobs = (os.environ.get(name) for name in _JOB_VARIABLES)
+    name = next((f"job-{job}" for job in jobs if job not in (None, "", "none")), name_without_job)
+    return Path("stepwatch-runs", _file_name(name)).absolute()
+
+
+def digest_of(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:100]

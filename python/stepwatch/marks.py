@@ -1,0 +1,136 @@
+"""What a script may tell stepwatch: its steps, phases, step numbers and roles.
+
+All of it is safe to call when nothing is being recorded, and inside `torch.compile`.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from types import TracebackType
+from typing import ParamSpec, TypeVar, overload
+
+from stepwatch import _core
+from stepwatch.options import parse_duration
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LONGEST_NAME = 200
+
+
+class _State:
+    """Set by stepwatch.rank, which this module cannot import without importing torch."""
+
+    def __init__(self) -> None:
+        self.recording = False
+        self.is_compiling: Callable[[], bool] = lambda: False
+        # For a job that steps and never calls init_process_group.
+        self.attach_late: Callable[[], None] | None = None
+        # What the script said before the recording began.
+        self.step_number: int | None = None
+        self.role: str | None = None
+
+
+state = _State()
+
+
+def start_recording() -> None:
+    state.recording = True
+    if state.step_number is not None:
+        set_step(state.step_number)
+    if state.role is not None:
+        set_role(state.role)
+
+
+class _Step:
+    def __enter__(self) -> None:
+        if not state.is_compiling():
+            if state.attach_late is not None:
+                state.attach_late()
+            _core.begin_step()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        if not state.is_compiling():
+            _core.end_step(kind is None)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def timed_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            if state.is_compiling():
+                return function(*args, **kwargs)
+            if state.attach_late is not None:
+                state.attach_late()
+            completed = False
+            _core.begin_step()
+            try:
+                result = function(*args, **kwargs)
+                completed = True
+                return result
+            finally:
+                _core.end_step(completed)
+
+        return timed_step
+
+
+@overload
+def step() -> _Step: ...
+@overload
+def step(function: Callable[P, R]) -> Callable[P, R]: ...
+def step(function: Callable[P, R] | None = None) -> _Step | Callable[P, R]:
+    """Mark one training step: `@stepwatch.step`, or `with stepwatch.step():`.
+
+    Without it, optimizer steps mark the steps.
+    """
+    if function is None:
+        return _Step()
+    if not callable(function):
+        raise TypeError(f"step() wraps a function, not {function!r}; to number steps, use set_step")
+    return _Step()(function)
+
+
+class Phase(ContextDecorator):
+    def __init__(self, name: str, kind: _core.PhaseKind, timeout_seconds: float = 0) -> None:
+        self._name = name
+        self._kind = kind
+        self._timeout_seconds = timeout_seconds
+
+    def __enter__(self) -> None:
+        if not state.is_compiling() and state.recording:
+            _core.begin_phase(_core.label(self._name), self._kind, self._timeout_seconds)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        if not state.is_compiling() and state.recording:
+            _core.end_phase(_core.label(self._name), self._kind)
+
+
+_USER_PHASE = _core.PhaseKind.USER
+
+
+def phase(name: str, timeout: float | str | None = None) -> Phase:
+    """Name a stretch of work, with `with` or as a decorator.
+
+    For up to `timeout`, silence draws no warning and `--hang-timeout` does not end the job.
+    """
+    seconds = 0 if timeout is None or state.is_compiling() else parse_duration(timeout)
+    return Phase(str(name)[:_LONGEST_NAME], _USER_PHASE, seconds)
+
+
+def set_step(number: int) -> None:
+    """Give the step in progress, or the next one, the job's own number."""
+    if state.is_compiling():
+        return
+    state.step_number = operator.index(number)
+    if state.recording:
+        _core.set_step(state.step_number)
+
+
+def set_role(name: str) -> None:
+    """Compare this rank's speed with the ranks that give the same name, and with no others."""
+    state.role = str(name)[:_LONGEST_NAME]
+    if state.recording:
+        _core.set_role(state.role)

@@ -1,0 +1,1 @@
+"""The monitor: one process for each node and attempt, outside the ranks."""

@@ -1,0 +1,107 @@
+"""All that the monitor says on the job's terminal."""
+
+import contextlib
+import shlex
+import shutil
+import sys
+import time
+
+from stepwatch import _core
+from stepwatch.launch import Launch
+from stepwatch.messages import say
+from stepwatch.options import Options
+from stepwatch.report.model import Finding
+
+# A failing job goes through misleading states on its way down.
+_SETTLE_SECONDS = 2.0
+_SMALL_SHM_BYTES = 64 << 20
+_REASONS = {
+    _core.Reason.DEADLOCK: "it can never go on",
+    _core.Reason.HANG_TIMEOUT: "--hang-timeout has passed",
+    _core.Reason.STARTUP_TIMEOUT: "--startup-timeout has passed",
+}
+
+
+class Announcer:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._first_seen: dict[str, float] = {}
+        self._shown: dict[str, Finding] = {}
+        self._storage_error = ""
+        self._said_not_durable = False
+
+    def greet(self, launch: Launch) -> None:
+        policy = "the job is ended only if it is provably deadlocked"
+        if self._options.hang_timeout:
+            policy += f", or after {self._options.hang_timeout:g} s without progress"
+        if self._options.startup_timeout:
+            policy += f", or after {self._options.startup_timeout:g} s without progress at start-up"
+        if not launch.is_only_node:
+            policy += ", and only if all its ranks are on this node"
+        say(f"recording to {self._options.dir}; {policy}")
+        with contextlib.suppress(OSError):
+            if (free := shutil.disk_usage("/dev/shm").free) <= _SMALL_SHM_BYTES:
+                say(
+                    f"/dev/shm has only {free >> 20} MiB free. stepwatch does not need it, but "
+                    "DataLoader workers and NCCL do; enlarge it (docker run --shm-size)"
+                )
+
+    def update(self, findings: list[Finding]) -> bool:
+        """Announce new findings and withdraw past ones. Returns whether there was any news."""
+        now = time.monotonic()
+        self._first_seen = {f.id: self._first_seen.get(f.id, now) for f in findings}
+        new = [
+            finding
+            for finding in findings
+            if finding.id not in self._shown
+            and (
+                finding.severity == "warning"
+                or now - self._first_seen[finding.id] >= _SETTLE_SECONDS
+            )
+        ]
+        # A standstill that has merely turned into another finding has not cleared.
+        moving = all(finding.kind == "straggler" for finding in findings)
+        past = [f for f in self._shown.values() if f.id not in self._first_seen and moving]
+        for finding in past:
+            del self._shown[finding.id]
+            if finding.kind == "straggler":
+                say(f"cleared: rank {finding.ranks[0]} is as fast as its peers again")
+            else:
+                say(f"withdrawn, the job is making progress again: {finding.summary}")
+        self._shown.update((finding.id, finding) for finding in new)
+        _show(new)
+        return bool(new or past)
+
+    def announce_ending(self, findings: list[Finding], reason: _core.Reason) -> None:
+        _show([finding for finding in findings if finding.kind != "straggler"])
+        say(f"ending the job: {_REASONS[reason]}")
+
+    def conclude(self, findings: list[Finding]) -> None:
+        """Said last, below the tracebacks of the victims."""
+        if findings:
+            say(f"the verdict, also in `stepwatch report {shlex.quote(str(self._options.dir))}`:")
+            _show(findings)
+
+    def report_storage(self, error: str) -> None:
+        if error and not self._storage_error:
+            say(
+                f"CANNOT WRITE THE RECORD to {self._options.dir}: {error}. Training and live "
+                "verdicts go on, and writing is retried; free space there, or choose another --dir"
+            )
+        elif self._storage_error and not error:
+            say(f"the record is being written to {self._options.dir} again")
+        self._storage_error = error
+
+    def report_durability(self, durable: bool) -> None:
+        if not durable and not self._said_not_durable:
+            self._said_not_durable = True
+            say(f"the end of the record did not reach {self._options.dir}")
+
+
+def _show(findings: list[Finding]) -> None:
+    if findings:
+        from stepwatch.report import terminal  # most jobs never need it
+
+        # rich turns a broken pipe into SystemExit.
+        with contextlib.suppress(OSError, SystemExit):
+            terminal.print_findings(findings, sys.stderr)

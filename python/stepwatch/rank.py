@@ -1,0 +1,103 @@
+"""Starts and ends the recording in a training process."""
+
+import atexit
+import ctypes
+import dataclasses
+import faulthandler
+import multiprocessing
+import os
+import signal
+
+import torch
+
+from stepwatch import _core, adapter, hooks, launch, marks
+from stepwatch.hooks import distributed, exceptions, optimizer
+from stepwatch.launch import Place
+from stepwatch.messages import say
+from stepwatch.monitor import client
+from stepwatch.options import Options
+
+# Loader workers and other children inherit RANK; this tells them that they are not that rank.
+OWNER_VARIABLE = "STEPWATCH_RANK_PID"
+_PR_SET_PTRACER = 0x59616D61
+
+_options: Options | None = None
+_attempted = False
+_place: Place | None = None
+
+
+def arm(options: Options) -> None:
+    """Record from the moment that this process shows itself to be a rank."""
+    global _options
+    if _attempted or os.environ.get(OWNER_VARIABLE, str(os.getpid())) != str(os.getpid()):
+        return
+    was_armed, _options = _options is not None, options
+    if not was_armed:
+        marks.state.is_compiling = torch.compiler.is_compiling
+        marks.state.attach_late = _attach_at_first_step
+        os.register_at_fork(after_in_child=_forget_in_child)
+        optimizer.install()
+        distributed.install(_attach)
+    if torch.distributed.is_initialized():
+        _attach(Place(torch.distributed.get_rank(), torch.distributed.get_world_size()))
+        distributed.declare_existing_groups()
+    elif launch.is_surely_a_rank() and (place := launch.place_from_environment()):
+        _attach(place)
+
+
+def _attach_at_first_step() -> None:
+    place = launch.place_from_environment()
+    if multiprocessing.parent_process() is None or launch.is_surely_a_rank():
+        _attach(place or Place(0, 1))
+
+
+def _attach(place: Place) -> Place | None:
+    """Start recording, once. Returns the place that is being recorded, if any."""
+    global _attempted, _place
+    if not _attempted and _options is not None:
+        _attempted = True
+        marks.state.attach_late = None
+        os.environ[OWNER_VARIABLE] = str(os.getpid())
+        try:
+            _start(place, _options)
+            _place = place
+        except Exception as error:
+            say(f"rank {place.rank} is NOT RECORDING, and training goes on: {error}")
+    return _place
+
+
+def _start(place: Place, options: Options) -> None:
+    if options.dir is None:
+        options = dataclasses.replace(options, dir=launch.default_directory("default"))
+    library = adapter.ensure()
+    ring = _core.start_recorder(place.world_size, hooks.framework_paths())
+    _core.load_adapter(library)
+
+    stack_dumps = os.memfd_create("stepwatch-stacks")
+    dump_signal = signal.SIGRTMIN + 5
+    if signal.getsignal(dump_signal) == signal.SIG_DFL:
+        faulthandler.register(dump_signal, stack_dumps, all_threads=True)
+    else:
+        dump_signal = 0
+    monitor = client.attach(options, place, hooks.framework_paths(), dump_signal, ring, stack_dumps)
+    # Where Yama allows only ancestors to read a process, this lets the monitor read our stacks.
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(monitor.pid), 0, 0, 0)
+
+    _core.install_process_hooks(dump_signal)
+    hooks.install_recording_hooks()
+    atexit.register(_finish, monitor)
+    marks.start_recording()
+
+
+def _finish(monitor: client.Connection) -> None:
+    if marks.state.recording:
+        exceptions.record_last()
+        _core.leave()
+        _core.stop_polling()
+        monitor.wait_for_flush()
+
+
+def _forget_in_child() -> None:
+    global _place
+    marks.state.recording = False
+    _place = None

@@ -1,0 +1,1 @@
+"""Reads a record and renders its verdict."""

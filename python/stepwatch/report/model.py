@@ -1,0 +1,146 @@
+"""The report, as objects. docs/report.md describes the fields."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from stepwatch import _core
+
+SCHEMA = 1
+
+UnreadableRecord = _core.UnreadableRecord
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    function: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    kind: str
+    severity: str
+    ranks: list[int]  # culprits only, never victims
+    step: int | None
+    cause: str
+    summary: str
+    evidence: list[str]
+    advice: str
+    detected_at: float | None
+    at: str
+    waiting: str
+    suspects: list[int]
+    location: Frame | None
+    stack: list[Frame]
+    figures: dict[str, float]
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Finding":
+        location = fields["location"] and Frame(**fields["location"])
+        stack = [Frame(**frame) for frame in fields["stack"]]
+        return cls(**{**fields, "location": location, "stack": stack})
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    host: str
+    pid: int
+    steps: int
+    collectives: int
+    device: str | None = None
+    role: str | None = None
+    own_seconds: float | None = None
+    z_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    ranks: list[int]
+    cv: float | None
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Times are seconds on the host's monotonic clock."""
+
+    group: str
+    seq: int
+    op: str
+    dtype: str | None
+    bytes: int
+    peer: int | None
+    step: int
+    site: Frame | None
+    state: str
+    enqueued: float
+    reached: float | None
+    finished: float | None
+    finish_is_bound: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """The parts are None in a step whose operations were not timed."""
+
+    step: int
+    seconds: float
+    waiting_seconds: float | None
+    data_seconds: float | None
+    gc_seconds: float | None
+
+
+class Report:
+    """The verdict on one attempt of a job."""
+
+    def __init__(self, record: _core.Report) -> None:
+        self._record = record
+        self.attempt = record.attempt
+        self.world_size = record.world_size
+        self.ranks = [Rank(**rank) for rank in record.ranks()]
+        self.roles = [Role(**role) for role in record.roles()]
+        self.findings = [Finding.of(finding) for finding in record.findings()]
+        self.notes = record.notes()
+
+    def operations(self, rank: int) -> list[Operation]:
+        """The rank's open operations and the latest others of each group, oldest first."""
+        operations = [
+            Operation(**{**fields, "site": fields["site"] and Frame(**fields["site"])})
+            for fields in self._record.operations(self._index_of(rank))
+        ]
+        return sorted(operations, key=lambda operation: operation.enqueued)
+
+    def steps(self, rank: int) -> list[Step]:
+        """The rank's timed steps: all recent ones, and a sample of the older."""
+        return [Step(**fields) for fields in self._record.steps(self._index_of(rank))]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `stepwatch report --json` prints."""
+        return {
+            "schema": SCHEMA,
+            "attempt": self.attempt,
+            "world_size": self.world_size,
+            "ranks": [dict(vars(rank)) for rank in self.ranks],
+            "roles": [dataclasses.asdict(role) for role in self.roles],
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "notes": self.notes,
+        }
+
+    def _index_of(self, rank: int) -> int:
+        for index, recorded in enumerate(self.ranks):
+            if recorded.rank == rank:
+                return index
+        raise KeyError(f"there is no record of rank {rank}")
+
+
+def read(path: str | os.PathLike[str], attempt: int | None = None) -> Report:
+    """Read a finished or running job's record; by default its latest attempt.
+
+    Damage becomes a note. Raises UnreadableRecord only if nothing is usable.
+    """
+    return Report(_core.read_report(os.path.expanduser(path), attempt))  # noqa: PTH111

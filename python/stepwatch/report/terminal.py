@@ -1,0 +1,93 @@
+"""Renders findings and reports for a terminal or a log."""
+
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from stepwatch.messages import printable
+from stepwatch.report.model import Finding, Report
+
+_HEADLINES = {
+    "rank_died": "CRASH",
+    "rank_stalled": "HANG",
+    "collective_mismatch": "MISMATCH",
+    "collective_stuck": "STUCK",
+    "rendezvous_hang": "HANG at start-up",
+    "preempted": "STOPPED",
+    "straggler": "SLOW",
+}
+_LABEL_WIDTH = 10
+_FIRST_FRAMES = 12
+_LAST_FRAMES = 4
+_MOST_ROLES = 8
+
+
+def print_findings(findings: Iterable[Finding], file: TextIO) -> None:
+    _print((line for finding in findings for line in _finding_lines(finding)), file)
+
+
+def print_report(report: Report, file: TextIO) -> None:
+    _print(_report_lines(report), file)
+
+
+def _print(lines: Iterable[Text], file: TextIO) -> None:
+    # Unwrapped and in one write, so that a log keeps each line whole and the lines together.
+    Console(file=file, soft_wrap=True).print(Text("\n").join(lines))
+
+
+def _report_lines(report: Report) -> Iterator[Text]:
+    for finding in report.findings:
+        yield from _finding_lines(finding)
+        yield Text()
+    if not report.findings:
+        caveat = " in what was recorded; see the notes" if report.notes else ""
+        yield Text(f"No findings{caveat}.", "bold green")
+    hosts = len({rank.host for rank in report.ranks})
+    steps = _span([rank.steps for rank in report.ranks])
+    collectives = _span([rank.collectives for rank in report.ranks])
+    yield Text(
+        f"{len(report.ranks)} of {report.world_size} ranks on {hosts} host{'s' * (hosts != 1)}: "
+        f"{steps} steps and {collectives} collectives each."
+    )
+    compared = [(role, role.cv) for role in report.roles if role.cv is not None]
+    for role, cv in compared[:_MOST_ROLES]:
+        name = printable(role.name)
+        yield Text(f'Role "{name}", {len(role.ranks)} ranks: own time has a CV of {cv:.1%}.')
+    for note in report.notes:
+        yield Text.assemble(("Note: ", "yellow"), printable(note))
+
+
+def _span(counts: list[int]) -> str:
+    return str(min(counts)) if min(counts) == max(counts) else f"{min(counts)} to {max(counts)}"
+
+
+def _finding_lines(finding: Finding) -> Iterator[Text]:
+    headline = _HEADLINES.get(finding.kind, finding.kind)
+    is_critical = finding.severity == "critical"
+    if not is_critical and finding.kind != "straggler":
+        headline = f"POSSIBLE {headline}"
+    if finding.step is not None:
+        headline += f" {'since' if finding.kind == 'straggler' else 'at'} step {finding.step}"
+    style = "bold red" if is_critical else "bold yellow"
+    yield Text.assemble((f"{headline}: ", style), (printable(finding.summary), "bold"))
+
+    frames = [
+        f"{frame.file}{f':{frame.line}' if frame.line else ''} in {frame.function}"
+        for frame in finding.stack
+    ]
+    if (hidden := len(frames) - _FIRST_FRAMES - _LAST_FRAMES) > 1:
+        frames[_FIRST_FRAMES:-_LAST_FRAMES] = [f"... {hidden} more frames"]
+    yield from _rows("at", [finding.at])
+    yield from _rows("waiting", [finding.waiting])
+    yield from _rows("evidence", finding.evidence)
+    yield from _rows("stack", frames, "dim")
+    yield from _rows("next", [finding.advice])
+
+
+def _rows(label: str, texts: list[str], style: str = "") -> Iterator[Text]:
+    for text in texts:
+        for line in printable(text).splitlines():
+            yield Text.assemble((f"  {label:<{_LABEL_WIDTH}}", "cyan"), (line, style))
+            label = ""

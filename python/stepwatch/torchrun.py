@@ -1,0 +1,158 @@
+"""Runs torchrun itself, with an agent that keeps the monitor informed."""
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.launcher import api as launcher_api
+
+from stepwatch import hooks, rank
+from stepwatch.launch import Launch
+from stepwatch.messages import say
+from stepwatch.monitor import channel, client
+from stepwatch.options import Options
+
+_MONITOR_EXIT_SECONDS = 15
+
+
+class _Attempt:
+    """One start of this node's workers, and its monitor. A lost monitor harms nothing."""
+
+    def __init__(self, options: Options, launch: Launch) -> None:
+        name = secrets.token_hex(8)
+        self._monitor = client.start(channel.listen(name), options, launch, has_launcher=True)
+        self._connection: client.Connection | None = client.Connection(name)
+        os.environ[client.ADDRESS_VARIABLE] = name
+        self._pids: dict[int, int] = {}
+        self._wait_statuses: dict[int, int] = {}
+        self._stopped = False
+
+    def expect(self, pids: dict[int, int], world_size: int) -> None:
+        self._pids = pids
+        paths = hooks.framework_paths()
+        self._ask("expect", pids=list(pids.items()), world_size=world_size, framework_paths=paths)
+
+    def has_failed(self) -> bool:
+        """Peeks at the workers without reaping them, which is torchrun's to do."""
+        for number in self._pids.keys() - self._wait_statuses.keys():
+            with contextlib.suppress(ChildProcessError):
+                options = os.WEXITED | os.WNOHANG | os.WNOWAIT
+                if ended := os.waitid(os.P_PID, self._pids[number], options):
+                    exited = ended.si_code == os.CLD_EXITED
+                    self._wait_statuses[number] = ended.si_status << (8 if exited else 0)
+        if self._connection is not None and self._monitor.poll() is not None:
+            self._lose_monitor(f"it exited with status {self._monitor.returncode}")
+        return any(self._wait_statuses.values())
+
+    def stop(self, signal_number: int) -> None:
+        """Returns once the evidence is durable. `signal_number` is 0 unless we got one."""
+        if not self._stopped:
+            self._stopped = True
+            self.has_failed()
+            self._ask("stop", signal=signal_number, exits=list(self._wait_statuses.items()))
+
+    def finish(self) -> bool:
+        """Waits for the last flush. Returns whether the monitor ended the job."""
+        reply = self._ask("finish", exits=list(self._wait_statuses.items()))
+        try:
+            self._monitor.wait(_MONITOR_EXIT_SECONDS if reply else 0)
+        except subprocess.TimeoutExpired:
+            self._monitor.kill()
+        return bool(reply.get("ended_job"))
+
+    def _ask(self, request: str, **fields: Any) -> channel.Message:
+        if self._connection is not None:
+            try:
+                return self._connection.ask(request, **fields)
+            except (OSError, RuntimeError) as error:
+                self._lose_monitor(str(error))
+        return {}
+
+    def _lose_monitor(self, why: str) -> None:
+        self._connection = None
+        say(f"THE MONITOR IS GONE ({why}). Training goes on, unrecorded.")
+
+
+class _Attempts:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.current: _Attempt | None = None
+
+    def begin(self, group: Any, restarts: int) -> _Attempt:
+        self.finish()
+        worker_environment = {
+            **os.environ,
+            "TORCHELASTIC_RUN_ID": group.spec.rdzv_handler.get_run_id(),
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+            "MASTER_PORT": str(group.master_port),
+            "GROUP_RANK": str(group.group_rank),
+            "LOCAL_WORLD_SIZE": str(len(group.workers)),
+        }
+        launch = Launch.of(worker_environment, group.workers[0].world_size)
+        self.current = _Attempt(self._options, launch)
+        return self.current
+
+    def finish(self) -> bool:
+        attempt, self.current = self.current, None
+        return attempt is not None and attempt.finish()
+
+
+def _watched_agent(attempts: _Attempts) -> type:
+    class WatchedAgent(LocalElasticAgent):  # type: ignore[misc]
+        def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+            restarts = worker_group.spec.max_restarts - self._remaining_restarts
+            attempt = attempts.begin(worker_group, restarts)
+            pids: dict[int, Any] = super()._start_workers(worker_group)
+            workers = worker_group.workers
+            attempt.expect(
+                {w.global_rank: pids[w.local_rank] for w in workers}, workers[0].world_size
+            )
+            return pids
+
+        def _monitor_workers(self, worker_group: Any) -> Any:
+            # On a failure torchrun ends the other workers inside this very call.
+            if attempts.current is not None and attempts.current.has_failed():
+                attempts.current.stop(0)
+            return super()._monitor_workers(worker_group)
+
+        def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+            error = sys.exc_info()[1]
+            if attempts.current is not None and isinstance(error, SignalException):
+                attempts.current.stop(error.sigval)
+            elif attempts.current is not None:
+                attempts.current.stop(0)
+            super()._shutdown(*args, **kwargs)
+
+    return WatchedAgent
+
+
+def run(options: Options, arguments: Any) -> int:
+    """Returns torchrun's own exit status."""
+    os.environ.update(options.as_environment())
+    os.environ.pop(rank.OWNER_VARIABLE, None)
+    if arguments.run_path and arguments.start_method == "fork":
+        rank.arm(options)  # forked workers do not import torch again
+    attempts = _Attempts(options)
+    launcher_api.LocalElasticAgent = _watched_agent(attempts)
+    status = 0
+    try:
+        torchrun.record(torchrun.run)(arguments)
+    except Exception:
+        # Printed here, so that the verdict comes after it.
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    finally:
+        # torchrun's handlers are still in place, and a second signal must not cost the flush.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_IGN)
+        # SIGTERM handlers that exit with 0 must not make a hang look like success.
+        if attempts.finish():
+            status = 1
+    return status
