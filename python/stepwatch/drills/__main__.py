@@ -1,0 +1,15 @@
+"""One rank of a drill. Started by stepwatch.drills.runner."""
+
+import pkgutil
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from stepwatch.drills.job import Job
+
+if __name__ == "__main__":
+    address, scratch, backend, pause_seconds = sys.argv[1:]
+    pkgutil.resolve_name(address).body(Job(Path(scratch), backend, float(pause_seconds)))
+    if dist.is_initialized():
+        dist.destroy_process_group()
