@@ -12,7 +12,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 include(cmake/dependencies.cmake)
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 warns of overlap, wrongly, in std::string concatenation.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
   csrc/record/*.cc csrc/analysis/*.cc csrc/telemetry/*.cc csrc/watch/*.cc)

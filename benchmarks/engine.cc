@@ -10,7 +10,8 @@ namespace {
 
 void AppendEvent(benchmark::State& state) {
   RingWriter ring;
-  for ([[maybe_unused]] const auto _ : state) benchmark::DoNotOptimize(ring.Append({.time_ns = MonotonicNs()}));
+  for ([[maybe_unused]] const auto _ : state)
+    benchmark::DoNotOptimize(ring.Append({.time_ns = MonotonicNs()}));
 }
 BENCHMARK(AppendEvent);
 
@@ -22,8 +23,10 @@ void DigestStepOf100Collectives(benchmark::State& state) {
     run = {run.first_index + run.events.size(), {}};
     for (uint32_t i = 0; i < 100; ++i) {
       const auto id = static_cast<uint32_t>(run.first_index) + 2 * i;
-      run.events.push_back({.time_ns = id + 1, .seq = id, .site = i, .group = 1, .kind = EventKind::kEnqueued});
-      run.events.push_back({.time_ns = id + 2, .seq = id, .group = 1, .kind = EventKind::kFinished});
+      run.events.push_back(
+          {.time_ns = id + 1, .seq = id, .site = i, .group = 1, .kind = EventKind::kEnqueued});
+      run.events.push_back(
+          {.time_ns = id + 2, .seq = id, .group = 1, .kind = EventKind::kFinished});
     }
     run.events.push_back({.time_ns = run.events.back().time_ns, .kind = EventKind::kStepEnded});
     digester.Apply(run);
@@ -38,7 +41,8 @@ void JudgeHangAfter100Steps(benchmark::State& state) {
   for (int32_t rank = 1; rank < size; ++rank) simulated[rank].Enter();
   simulated.Pass(60 * kSecond);
   const Job job = simulated.Observe();
-  for ([[maybe_unused]] const auto _ : state) benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
+  for ([[maybe_unused]] const auto _ : state)
+    benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
 }
 BENCHMARK(JudgeHangAfter100Steps)->Arg(8)->Arg(1024)->Arg(16384)->Unit(benchmark::kMillisecond);
 

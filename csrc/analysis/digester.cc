@@ -331,16 +331,18 @@ void Digester::EndStep(const Event& event, uint32_t id) {
   Depart(habits_.EndStep());
   Progress(event.time_ns);
   timer_.EndOnHost(id, digest_.steps++, digest_.step_number++);
-  digest_.steps_ahead = static_cast<int64_t>(timer_.steps_open());
+  digest_.steps_ahead = timer_.steps_open();
   if ((event.flags & kOnDevice) == 0) CloseStep(id, event.time_ns);
 }
 
 void Digester::CloseStep(uint32_t id, int64_t at_ns) {
-  if (const std::optional<StepSummary> summary = timer_.Close(id, at_ns)) {
+  if (at_ns == 0) {
+    timer_.Abandon(id);
+  } else if (const std::optional<StepSummary> summary = timer_.Close(id, at_ns)) {
     digest_.summaries.push_back(*summary);
     Thin(digest_);
   }
-  digest_.steps_ahead = static_cast<int64_t>(timer_.steps_open());
+  digest_.steps_ahead = timer_.steps_open();
 }
 
 void Digester::EndPhase(const Event& event) {

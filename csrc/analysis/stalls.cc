@@ -36,7 +36,7 @@ bool IsIdleWorker(const ProcessState& worker) {
   const ThreadStack* main = FindThread(worker, &ThreadStack::is_main);
   if (main == nullptr) return worker.file.empty() || worker.file.starts_with("pipe:");
   return std::ranges::none_of(main->stack, [](const Frame& frame) {
-    return frame.function == "fetch" && absl::EndsWith(frame.file, "_utils/fetch.py");
+    return absl::EndsWith(frame.file, "_utils/fetch.py");
   });
 }
 

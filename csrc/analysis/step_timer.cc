@@ -121,6 +121,11 @@ std::vector<StepTimer::Wait> StepTimer::LastOfEachRound() const {
   return last;
 }
 
+void StepTimer::Abandon(uint32_t id) {
+  const auto found = std::ranges::find(open_steps_, id, &Step::id);
+  if (found != open_steps_.end()) found->abandoned = true;
+}
+
 std::optional<StepSummary> StepTimer::Close(uint32_t id, int64_t at_ns) {
   const auto found = std::ranges::find(open_steps_, id, &Step::id);
   if (found == open_steps_.end()) return std::nullopt;

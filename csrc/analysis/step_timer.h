@@ -5,6 +5,7 @@
 // last of each round counts, because its duration already holds all the lateness before it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -35,11 +36,15 @@ class StepTimer {
   // Nothing if the step's start or end is unknown.
   std::optional<StepSummary> Close(uint32_t id, int64_t at_ns);
 
-  size_t steps_open() const { return open_steps_.size(); }
+  // The device will never report the end of this step.
+  void Abandon(uint32_t id);
+
+  int64_t steps_open() const { return std::ranges::count(open_steps_, false, &Step::abandoned); }
 
  private:
   struct Step {
     uint32_t id = 0;
+    bool abandoned = false;
     StepSummary summary;
     std::vector<Interval> data;
     std::vector<Interval> gc;

@@ -17,12 +17,9 @@ constexpr std::string_view kChunkMagic = "\xc5SWC";
 struct ChunkHeader {
   char magic[4];
   uint32_t size;
-  uint32_t size_check;  // lets the search for the next chunk reject a false start at once
-  uint32_t reserved;
+  uint64_t size_check;  // lets the search for the next chunk reject a false start at once
   uint64_t checksum;
 };
-
-uint32_t SizeCheck(uint32_t size) { return static_cast<uint32_t>(Mix(size)); }
 
 std::string HeaderFor(uint32_t version) {
   std::string header(kFileMagic);
@@ -64,7 +61,7 @@ void AppendChunk(const Chunk& chunk, std::string& out) {
   ChunkHeader header{};
   kChunkMagic.copy(header.magic, sizeof header.magic);
   header.size = static_cast<uint32_t>(out.size() - body_at);
-  header.size_check = SizeCheck(header.size);
+  header.size_check = Mix(header.size);
   header.checksum = XXH3_64bits(&out[body_at], header.size);
   std::memcpy(&out[header_at], &header, sizeof header);
 }
@@ -81,7 +78,7 @@ Damage ParseChunks(std::string_view file, const std::function<void(Chunk&&, bool
   };
   while (rest.size() >= sizeof(ChunkHeader)) {
     const auto header = Decoder(rest).Read<ChunkHeader>();
-    if (!rest.starts_with(kChunkMagic) || header.size_check != SizeCheck(header.size)) {
+    if (!rest.starts_with(kChunkMagic) || header.size_check != Mix(header.size)) {
       skip(std::min(rest.find(kChunkMagic, 1), rest.size()));
       continue;
     }

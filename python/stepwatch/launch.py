@@ -48,7 +48,7 @@ class Launch:
             is_only_node = local_size == str(world_size)
         else:
             is_local = environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
-            is_only_node = is_local or environment.get("SLURM_NNODES") == "1"
+            is_only_node = world_size == 1 or is_local or environment.get("SLURM_NNODES") == "1"
         return cls(digest_of(facts), node, is_only_node)
 
 

@@ -23,6 +23,7 @@ class _State:
     """Set by stepwatch.rank, which this module cannot import without importing torch."""
 
     def __init__(self) -> None:
+        self.armed = False
         self.recording = False
         self.is_compiling: Callable[[], bool] = lambda: False
         # For a job that steps and never calls init_process_group.
@@ -45,7 +46,7 @@ def start_recording() -> None:
 
 class _Step:
     def __enter__(self) -> None:
-        if not state.is_compiling():
+        if state.armed and not state.is_compiling():
             if state.attach_late is not None:
                 state.attach_late()
             _core.begin_step()
@@ -53,13 +54,14 @@ class _Step:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        if not state.is_compiling():
+        if state.armed and not state.is_compiling():
             _core.end_step(kind is None)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        # Not `with self`: a graph break inside a context manager keeps a whole frame uncompiled.
         @functools.wraps(function)
         def timed_step(*args: P.args, **kwargs: P.kwargs) -> R:
-            if state.is_compiling():
+            if not state.armed or state.is_compiling():
                 return function(*args, **kwargs)
             if state.attach_late is not None:
                 state.attach_late()

@@ -11,7 +11,7 @@ import signal
 import torch
 
 from stepwatch import _core, adapter, hooks, launch, marks
-from stepwatch.hooks import distributed, exceptions, optimizer
+from stepwatch.hooks import compiler, distributed, exceptions, optimizer
 from stepwatch.launch import Place
 from stepwatch.messages import say
 from stepwatch.monitor import client
@@ -33,7 +33,9 @@ def arm(options: Options) -> None:
         return
     was_armed, _options = _options is not None, options
     if not was_armed:
-        marks.state.is_compiling = torch.compiler.is_compiling
+        marks.state.armed = True
+        compiler.install()
+        compiler.keep_eager(_attach_at_first_step)
         marks.state.attach_late = _attach_at_first_step
         os.register_at_fork(after_in_child=_forget_in_child)
         optimizer.install()

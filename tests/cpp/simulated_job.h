@@ -37,13 +37,20 @@ class SimulatedRank {
       : now_ns(kSecond * (1000 + 977 * (rank % 7))),
         digester_({.identity = {rank, world_size, 100 + rank, "n" + std::to_string(rank)},
                    .progress_ns = now_ns}) {
-    Add(Group{.id = ++groups_, .key = 1, .generation = 1, .is_default = true, .name = "default",
+    Add(Group{.id = ++groups_,
+              .key = 1,
+              .generation = 1,
+              .is_default = true,
+              .name = "default",
               .members = {{{0, world_size, 1}}}});
   }
 
   uint32_t AddGroup(const std::string& name, const std::vector<int32_t>& members) {
-    Add(Group{.id = ++groups_, .key = Mix(std::hash<std::string>()(name) + members.front()),
-              .generation = 1, .name = name, .members = Members::Of(members)});
+    Add(Group{.id = ++groups_,
+              .key = Mix(std::hash<std::string>()(name) + members.front()),
+              .generation = 1,
+              .name = name,
+              .members = Members::Of(members)});
     return groups_;
   }
 
@@ -58,12 +65,19 @@ class SimulatedRank {
   Ref Enter(const OpSpec& spec = {}) {
     Add(Site{static_cast<uint32_t>(spec.line), {{"/job/train.py", "main", spec.line}}});
     const bool is_message = IsPointToPoint(spec.op);
-    uint32_t& count = counts_[{spec.group, is_message ? spec.peer : 0, is_message ? spec.op : Op{}}];
+    uint32_t& count =
+        counts_[{spec.group, is_message ? spec.peer : 0, is_message ? spec.op : Op{}}];
     const uint32_t seq = spec.op == Op::kJoin ? 0 : ++count;
-    return {spec.group,
-            Emit({.value = spec.bytes, .seq = seq, .site = static_cast<uint32_t>(spec.line),
-                  .group = spec.group, .peer = spec.peer, .tag = spec.tag,
-                  .kind = EventKind::kEnqueued, .op = spec.op, .dtype = 6, .flags = spec.flags})};
+    return {spec.group, Emit({.value = spec.bytes,
+                              .seq = seq,
+                              .site = static_cast<uint32_t>(spec.line),
+                              .group = spec.group,
+                              .peer = spec.peer,
+                              .tag = spec.tag,
+                              .kind = EventKind::kEnqueued,
+                              .op = spec.op,
+                              .dtype = 6,
+                              .flags = spec.flags})};
   }
 
   void FollowUp(EventKind kind, Ref op, uint8_t flags = 0) {
@@ -76,13 +90,17 @@ class SimulatedRank {
   }
   // As Gloo's blocking send and recv appear.
   Ref BlockIn(Op op, int32_t peer, int32_t tag = 0) {
-    const Ref ref = Enter({.op = op, .line = 20, .peer = peer, .tag = tag, .flags = kAsync | kFinishIsBound});
+    const Ref ref =
+        Enter({.op = op, .line = 20, .peer = peer, .tag = tag, .flags = kAsync | kFinishIsBound});
     FollowUp(EventKind::kWaitBegan, ref);
     return ref;
   }
   void EndStep() { Emit({.value = step_++, .kind = EventKind::kStepEnded}); }
   void BeginPhase(PhaseKind kind, int64_t timeout_ns = 0) {
-    Emit({.value = timeout_ns, .group = 1, .tag = static_cast<int32_t>(kind), .kind = EventKind::kPhaseBegan});
+    Emit({.value = timeout_ns,
+          .group = 1,
+          .tag = static_cast<int32_t>(kind),
+          .kind = EventKind::kPhaseBegan});
   }
   void Lose(uint64_t events) { next_index_ += events; }
 
@@ -101,7 +119,10 @@ class SimulatedRank {
   }
 
   const Digest& Observe() {
-    Add(Tick{.now_ns = now_ns, .poller_seen_ns = poller_seen_ns, .wrote_ns = wrote_ns, .events = next_index_});
+    Add(Tick{.now_ns = now_ns,
+             .poller_seen_ns = poller_seen_ns,
+             .wrote_ns = wrote_ns,
+             .events = next_index_});
     return digester_.digest();
   }
 
@@ -163,7 +184,8 @@ inline std::string Gist(const Verdict& verdict) {
   std::string gist;
   for (const Finding& finding : verdict.findings) {
     gist += (gist.empty() ? "" : "; ") + finding.kind + "/" + finding.cause + "[";
-    for (const int32_t rank : finding.ranks) gist += (gist.back() == '[' ? "" : ",") + std::to_string(rank);
+    for (const int32_t rank : finding.ranks)
+      gist += (gist.back() == '[' ? "" : ",") + std::to_string(rank);
     gist += "]";
   }
   return gist;

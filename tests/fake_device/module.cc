@@ -67,13 +67,11 @@ PYBIND11_MODULE(fake_device_native, module) {
 
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Marker>(module, "Marker")
-      .def(
-          "synchronize", [](const Marker& marker) { marker.Wait(); }, without_gil);
+      .def("synchronize", [](const Marker& marker) { marker.Wait(); }, without_gil);
   module.def("marker", [] { return CurrentStream().Mark(); });
   module.def("wait_for", [](const Marker& marker) { CurrentStream().WaitFor(marker); });
   module.def("kernel", &EnqueueKernel);
-  module.def(
-      "synchronize", [] { streams.SynchronizeAll(); }, without_gil);
+  module.def("synchronize", [] { streams.SynchronizeAll(); }, without_gil);
   module.def("new_stream", [] { return streams.Add(); });
   module.def("exchange_stream", [](int64_t id) { return std::exchange(current_stream_id, id); });
   module.def("set_capturing", [](bool capturing) { CurrentStream().set_capturing(capturing); });

@@ -84,7 +84,9 @@ def _backend_for(drill: Drill) -> str:
 
 def _describe(score: runner.Score, backend: str) -> str:
     drill = score.drill
-    marks = ["right" if ok else "WRONG" for ok in (score.right_rank, score.right_kind, score.right_line)]
+    marks = [
+        "right" if ok else "WRONG" for ok in (score.right_rank, score.right_kind, score.right_line)
+    ]
     if not drill.names_line:
         marks[2] = "-"
     seconds = "-" if score.seconds_to_detect is None else f"{score.seconds_to_detect:.1f} s"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stepwatch import _core, marks
+from stepwatch.hooks import compiler
 
 
 def framework_paths() -> list[str]:
@@ -28,6 +29,7 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], Callable[..
                 return original(*args, **kwargs)
             return hook(original, *args, **kwargs)
 
+        compiler.keep_eager(hooked, hook, callees_too=False)
         setattr(owner, name, hooked)
         return hooked
 

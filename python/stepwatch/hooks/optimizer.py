@@ -3,6 +3,7 @@
 import importlib
 
 from stepwatch import _core, marks
+from stepwatch.hooks import compiler
 
 
 class Rounds:
@@ -51,4 +52,8 @@ def _after_step(optimizer: object, args: object, kwargs: object) -> None:
 
 def install() -> None:
     # torch.optim deletes the attribute that would name this module.
-    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_after_step)
+    module = importlib.import_module("torch.optim.optimizer")
+    module.register_optimizer_step_post_hook(_after_step)
+    compiler.keep_eager(_after_step)
+    # The frame that calls the hooks; the update itself is compiled as before.
+    compiler.keep_eager(module.Optimizer.profile_hook_step(_after_step), callees_too=False)

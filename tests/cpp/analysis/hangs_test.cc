@@ -27,7 +27,8 @@ TEST(Silence, DrawsAWarningOnlyPastTheLimitAndEndsNothing) {
   ASSERT_EQ(Gist(verdict), "rank_stalled/unknown[2]");
   EXPECT_FALSE(verdict.findings[0].critical);
   EXPECT_EQ(verdict.findings[0].step, 20);
-  EXPECT_EQ(verdict.findings[0].waiting, "ranks 0-1, 3 in all_reduce #21 of group default (train.py:10)");
+  EXPECT_EQ(verdict.findings[0].waiting,
+            "ranks 0-1, 3 in all_reduce #21 of group default (train.py:10)");
   EXPECT_FALSE(verdict.end);
 }
 
@@ -134,7 +135,8 @@ TEST(Stalls, TheRootIsFoundThroughAnyNumberOfGroups) {
       std::vector<int32_t> row(width);
       std::iota(row.begin(), row.end(), rank - rank % width);
       std::vector<int32_t> column;
-      for (int32_t other = rank % width; other < width * height; other += width) column.push_back(other);
+      for (int32_t other = rank % width; other < width * height; other += width)
+        column.push_back(other);
       const uint32_t tp = job[rank].AddGroup("tp", row);
       const uint32_t dp = job[rank].AddGroup("dp", column);
       if (rank == culprit) continue;
@@ -197,7 +199,10 @@ TEST(Deadlock, ACycleThroughWorkThatNobodyWaitsForOnlyWarns) {
 TEST(Deadlock, AGroupWithCapturedOperationsOnlyWarns) {
   SimulatedJob job(2);
   job.Train(20);
-  job[0].Emit({.group = kWorld, .kind = EventKind::kEnqueued, .op = Op::kAllReduce, .flags = kOnDevice | kCaptured});
+  job[0].Emit({.group = kWorld,
+               .kind = EventKind::kEnqueued,
+               .op = Op::kAllReduce,
+               .flags = kOnDevice | kCaptured});
   job[0].Enter();
   job[1].Enter({.op = Op::kBarrier});
   const Verdict verdict = job.JudgeAfter(60);

@@ -88,10 +88,12 @@ TEST(Mismatch, ASlipIsTracedBackToItsRankAndStep) {
       int issued = 0;
       for (int step = 0; step < steps && issued <= paired; ++step) {
         const int count = per_step + (number == culprit && step == slip_step ? slip : 0);
-        for (int i = 0; i < count && issued <= paired; ++i) issued++ < paired ? rank.Run() : void(rank.Enter());
+        for (int i = 0; i < count && issued <= paired; ++i)
+          issued++ < paired ? rank.Run() : void(rank.Enter());
         if (issued <= paired) rank.EndStep();
       }
-      if (issued <= paired) ends_in_barrier ? void(rank.Enter({.op = Op::kBarrier, .line = 50})) : rank.Finish();
+      if (issued <= paired)
+        ends_in_barrier ? void(rank.Enter({.op = Op::kBarrier, .line = 50})) : rank.Finish();
     }
     const Verdict verdict = job.JudgeAfter(11);
     SCOPED_TRACE(testing::Message() << "trial " << trial << ": " << Gist(verdict));

@@ -128,7 +128,8 @@ TEST(History, StaysBoundedAndKeepsTheSameStepsOnAllRanks) {
   const std::vector<StepSummary>& kept = job[0].Observe().summaries;
   EXPECT_LE(kept.size(), 3072);
   EXPECT_LT(kept.front().ordinal, 2000);
-  EXPECT_TRUE(std::ranges::equal(kept, job[1].Observe().summaries, {}, &StepSummary::ordinal, &StepSummary::ordinal));
+  EXPECT_TRUE(std::ranges::equal(kept, job[1].Observe().summaries, {}, &StepSummary::ordinal,
+                                 &StepSummary::ordinal));
   EXPECT_LE(job[0].Observe().groups[0].operations.size(), 64);
 }
 

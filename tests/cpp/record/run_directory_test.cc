@@ -15,9 +15,11 @@ TEST(Attempts, RacingNodesOfOneLaunchAgree) {
   for (int launch = 1; launch <= 20; ++launch) {
     std::vector<std::future<std::filesystem::path>> claims;
     for (const char* node : {"a", "b", "c", "d"}) {
-      claims.push_back(std::async(std::launch::async, ClaimAttempt, run.path(), std::to_string(launch), node));
+      claims.push_back(
+          std::async(std::launch::async, ClaimAttempt, run.path(), std::to_string(launch), node));
     }
-    for (auto& claim : claims) EXPECT_EQ(claim.get().filename(), "attempt-" + std::to_string(launch));
+    for (auto& claim : claims)
+      EXPECT_EQ(claim.get().filename(), "attempt-" + std::to_string(launch));
   }
 }
 
@@ -32,10 +34,12 @@ TEST(Attempts, ALaunchThatLooksTheSameOverwritesNothing) {
 
 TEST(Segments, AreOrderedByNumberWhateverTheCase) {
   const TemporaryFolder attempt;
-  for (const char* name : {"n.10000.swr", "n.9999.SWR", "._n.0001.swr", "notes.txt"}) attempt.Write(name, "");
+  for (const char* name : {"n.10000.swr", "n.9999.SWR", "._n.0001.swr", "notes.txt"})
+    attempt.Write(name, "");
   EXPECT_THAT(ListSegments(attempt.path()),
-              testing::ElementsAre(testing::Pair(
-                  "n", testing::ElementsAre(attempt.path() / "n.9999.SWR", attempt.path() / "n.10000.swr"))));
+              testing::ElementsAre(
+                  testing::Pair("n", testing::ElementsAre(attempt.path() / "n.9999.SWR",
+                                                          attempt.path() / "n.10000.swr"))));
 }
 
 }  // namespace

@@ -24,9 +24,12 @@ class FakeRoot : public testing::Test {
   void WriteStat(int32_t pid, char state, int32_t parent, int wait_status = 0) {
     std::string text = std::to_string(pid) + " (a) Z (b) " + state + " " + std::to_string(parent);
     for (int field = 5; field < 52; ++field) text += " 1";
-    root.Write("proc/" + std::to_string(pid) + "/stat", text + " " + std::to_string(wait_status) + "\n");
+    root.Write("proc/" + std::to_string(pid) + "/stat",
+               text + " " + std::to_string(wait_status) + "\n");
   }
-  void WriteBytes(int64_t count) { root.Write(own + "io", "rchar: 5\nwchar: " + std::to_string(count) + "\n"); }
+  void WriteBytes(int64_t count) {
+    root.Write(own + "io", "rchar: 5\nwchar: " + std::to_string(count) + "\n");
+  }
 
   TemporaryFolder root;
   const std::string own = "proc/" + std::to_string(kPid) + "/";
@@ -34,7 +37,8 @@ class FakeRoot : public testing::Test {
 };
 
 TEST_F(FakeRoot, NamesTheFileOfABlockedRead) {
-  root.Write(own + "syscall", std::to_string(SYS_read) + " 0x1a 0x7f00 0x2000 0 0 0 0x7ffe 0x7f6e\n");
+  root.Write(own + "syscall",
+             std::to_string(SYS_read) + " 0x1a 0x7f00 0x2000 0 0 0 0x7ffe 0x7f6e\n");
   std::filesystem::create_directory(root.path() / own / "fd");
   std::filesystem::create_symlink("/mnt/ds/00417.tar", root.path() / own / "fd/26");
   const ProcessState process = procfs.Inspect(kPid);

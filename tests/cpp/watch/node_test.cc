@@ -32,7 +32,8 @@ class RecordedNode : public testing::Test {
     return rings[rank].Append(event);
   }
   uint32_t Enter(int32_t rank) {
-    return Emit(rank, {.seq = steps + 1, .group = 1, .kind = EventKind::kEnqueued, .op = Op::kAllReduce});
+    return Emit(rank,
+                {.seq = steps + 1, .group = 1, .kind = EventKind::kEnqueued, .op = Op::kAllReduce});
   }
   void Train(uint32_t count) {
     for (const uint32_t end = steps + count; steps < end; ++steps) {
@@ -82,9 +83,10 @@ TEST_F(RecordedNode, DamageAnywhereIsNotedAndNeverMovesTheBlame) {
     run.Write(kFirstFile, bytes);
     try {
       const Verdict verdict = ReadReport(run.path(), {}).verdict;
-      for (const Finding& finding : verdict.findings) ASSERT_THAT(finding.ranks, testing::Each(1)) << trial;
+      for (const Finding& finding : verdict.findings)
+        ASSERT_THAT(finding.ranks, testing::Each(1)) << trial;
       ASSERT_THAT(verdict.notes, Contains(HasSubstr("node.0001.swr is"))) << trial;
-      if (!is_cut) ASSERT_EQ(Gist(verdict), "rank_stalled/unknown[1]") << trial;
+      ASSERT_TRUE(is_cut || Gist(verdict) == "rank_stalled/unknown[1]") << trial;
     } catch (const UnreadableRecord&) {
       ASSERT_TRUE(is_cut) << trial;
     }
@@ -97,7 +99,8 @@ TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
   Encoder(bytes).Put(kFormatVersion + 1);
   Encoder(bytes).Put(~(kFormatVersion + 1));
   run.Write(kFirstFile, bytes + run.Read(kFirstFile).substr(bytes.size()));
-  EXPECT_THAT([&] { ReadReport(run.path(), {}); }, testing::ThrowsMessage<UnreadableRecord>(HasSubstr("upgrade stepwatch")));
+  EXPECT_THAT([&] { ReadReport(run.path(), {}); },
+              testing::ThrowsMessage<UnreadableRecord>(HasSubstr("upgrade stepwatch")));
 }
 
 TEST_F(RecordedNode, WritingResumesWithNothingLostOnceStorageIsBack) {

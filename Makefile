@@ -1,0 +1,66 @@
+# `make demo`, `make test`, `make soak` and `make bench` each set up all that they need.
+
+PYTHON ?= python3
+TORCH ?= torch
+OLDEST_TORCH := torch==2.11.*
+LLVM := 19
+
+# Outside the checkout, because torch is several GB and every clone can share it.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stepwatch-dev
+VENV ?= $(CACHE)/$(if $(filter torch,$(TORCH)),newest,oldest)
+BUILD := build/$(notdir $(VENV))
+BIN := $(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+CPP_FILES = $(shell find csrc tests benchmarks -name '*.c' -o -name '*.cc' -o -name '*.h')
+PYTHON_FOLDERS := python tests benchmarks examples scripts
+
+.PHONY: demo test check soak bench lint format install environment gpu-packages
+
+demo: install
+	python examples/demo.py
+
+test: check
+	$(MAKE) lint
+
+check: install
+	$(BUILD)/stepwatch_tests --gtest_brief=1
+	pytest -n 2 --dist loadscope
+
+soak: install
+	pytest -n 2 -m soak
+	$(MAKE) bench
+	$(MAKE) check TORCH='$(OLDEST_TORCH)'
+
+bench: install
+	cmake --build $(BUILD) --target stepwatch_benchmarks
+	$(BUILD)/stepwatch_benchmarks
+	python benchmarks/overhead.py
+	python benchmarks/hot_path.py
+	python benchmarks/latency.py
+
+lint: install
+	scripts/system-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
+	clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
+	ruff format --check $(PYTHON_FOLDERS)
+	ruff check $(PYTHON_FOLDERS)
+	mypy
+	python scripts/tidy.py clang-tidy-$(LLVM) $(BUILD)
+
+format:
+	clang-format-$(LLVM) -i $(CPP_FILES)
+	ruff format $(PYTHON_FOLDERS)
+
+install: environment
+	pip install --quiet --no-build-isolation . -Cbuild-dir=$(BUILD) \
+	  -Ccmake.define.STEPWATCH_TESTS=ON
+	stepwatch setup
+
+environment:
+	scripts/system-packages g++ git python3-dev python3-venv libabsl-dev libxxhash-dev \
+	  libgtest-dev libgmock-dev libbenchmark-dev strace
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+
+gpu-packages: environment
+	scripts/gpu-packages

@@ -1,0 +1,71 @@
+"""The drills that users run, and the same on the fake device."""
+
+import pytest
+from device_drills import DEVICE_DRILLS
+from jobs import STEPWATCH, TESTS
+
+from stepwatch.drills import DRILLS, runner
+
+HOST_DRILLS = [drill for drill in DRILLS.values() if not drill.needs_gpu]
+
+# Beyond the scorecard: the cause, and a phrase that the terminal must show.
+DETAILS = {
+    "sigkill": ("killed", "got SIGKILL"),
+    "segfault": ("crash", "crashed with SIGSEGV"),
+    "exception": ("exception", "raised ValueError: a bad sample"),
+    "sigstop": ("frozen", "kill -CONT"),
+    "blocked-read": ("io", 'shard-2.tar")'),
+    "gil-held": ("gil", "holding the GIL"),
+    "stuck-loader-worker": ("data", "in a loader worker, blocked in read("),
+    "second-group": ("sleep", "rank 0 behind them in all_reduce #6 of group dp"),
+    "extra-collective": ("ran_on", "in step 5, rank 1 ran all_reduce"),
+    "skipped-collective": ("left_early", "in step 5, rank 0 went on to"),
+    "wrong-shape": ("size", "all_reduce of 1048576 bytes of float32"),
+    "missing-send": ("cycle", "without the send"),
+    "long-evaluation": (None, "withdrawn"),
+    "stuck-kernel-on-device": ("device", "HANG at step 5: rank 1"),
+}
+
+
+def check(drill, folder, pace):
+    score = runner.run_drill(drill, folder, "gloo", pace)
+    print(score.output)
+    assert score.named_ranks == list(drill.culprits)
+    assert {finding.kind for finding in score.findings} == {drill.kind} - {None}
+    assert score.passed
+    assert all(finding.detected_at for finding in score.findings)
+    if drill.name in DETAILS:
+        cause, phrase = DETAILS[drill.name]
+        assert [finding.cause for finding in score.findings] == ([cause] if cause else [])
+        assert phrase in score.output
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.mark.parametrize("drill", HOST_DRILLS + DEVICE_DRILLS, ids=lambda drill: drill.name)
+def test_drill(drill, tmp_path):
+    check(drill, tmp_path, runner.QUICK)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("drill", HOST_DRILLS + DEVICE_DRILLS, ids=lambda drill: drill.name)
+@pytest.mark.parametrize("repetition", range(5))
+def test_drill_repeatedly(drill, repetition, tmp_path):
+    check(drill, tmp_path, runner.QUICK)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("drill", [d for d in HOST_DRILLS if d.kind is None], ids=lambda d: d.name)
+def test_healthy_trap_with_default_limits(drill, tmp_path):
+    check(drill, tmp_path, runner.DEFAULT_LIMITS)
+
+
+def test_the_command_prints_a_scorecard(job):
+    assert job.start(
+        *STEPWATCH, "drill", "--backend=gloo", "preemption", "stuck-kernel"
+    ).wait() == [0]
+    assert job.output.splitlines()[-1] == "1 passed, 0 failed, 1 skipped"
