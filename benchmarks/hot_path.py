@@ -66,9 +66,8 @@ def main() -> None:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", counter], check=True)
         bare = measure(folder / "bare", counter)
         watched = measure(folder / "watched", counter, STEPWATCH_DIR=str(folder / "record"))
-    print(
-        f"{'for each call: without, with':30}{'allocations':>16}{'futex calls':>16}{'other calls':>16}"
-    )
+    headings = ("allocations", "futex calls", "other calls")
+    print(f"{'for each call: without, with':30}" + "".join(f"{text:>16}" for text in headings))
     for case in CASES:
         pairs = zip(bare[case], watched[case], strict=True)
         print(f"{case:30}" + "".join(f"{without:9.2f},{added:6.2f}" for without, added in pairs))

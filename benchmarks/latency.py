@@ -49,9 +49,8 @@ def seconds_lost(kill_after_steps: int) -> float:
 def main() -> None:
     for name in ("blocked-read", "sigstop", "gil-held"):
         warned, ended = zip(*(time_hang(name) for _ in range(RUNS)), strict=True)
-        print(
-            f"{name}: named within {max(warned):.1f} s; ended within {max(ended):.1f} s of --hang-timeout"
-        )
+        print(f"{name}: named within {max(warned):.1f} s", end="; ")
+        print(f"ended within {max(ended):.1f} s of --hang-timeout")
     lost = max(seconds_lost(steps) for steps in range(60, 100, 5))
     print(f"rank, launcher and monitor killed: at most {lost:.1f} s missing")
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 
 CALLS = 500
+ROW = "{:28}{:>9}{:>22}{:>16}{:>7}"
 SETUPS = {
     "neither": {"TORCH_FR_BUFFER_SIZE": "0"},
     "Flight Recorder": {"TORCH_FR_BUFFER_SIZE": "2000"},
@@ -109,7 +110,9 @@ def main() -> None:
             for setup, variables in SETUPS.items()
         ]
         print(
-            f"{'ns for each call':28}{'neither':>9}{'Flight Recorder adds':>22}{'stepwatch adds':>16}{'ratio':>7}"
+            ROW.format(
+                "ns for each call", "neither", "Flight Recorder adds", "stepwatch adds", "ratio"
+            )
         )
         for case in CASES:
             rounds = [[ask(worker, case) for _, worker in workers] for _ in range(arguments.rounds)]
@@ -117,12 +120,10 @@ def main() -> None:
             base, peer, own = (
                 statistics.median(medians[i :: len(SETUPS)]) for i in range(len(SETUPS))
             )
-            if case.startswith("all_reduce"):
-                print(
-                    f"{case:28}{base:9.0f}{peer - base:22.0f}{own - base:16.0f}{(own - base) / (peer - base):7.2f}"
-                )
-            else:
-                print(f"{case:28}{base:9.0f}{'':22}{own - base:16.0f}")
+            peer_adds, own_adds = round(peer - base), round(own - base)
+            has_peer = case.startswith("all_reduce")
+            ratio = f"{own_adds / peer_adds:.2f}" if has_peer else ""
+            print(ROW.format(case, round(base), peer_adds if has_peer else "", own_adds, ratio))
         for _, worker in workers:
             worker.communicate()
     return None

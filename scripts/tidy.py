@@ -25,7 +25,8 @@ UNITS = (
     ["csrc/bindings/*.cc"],
     ["csrc/analysis/*.cc"],
     ["csrc/record/*.cc", "csrc/recorder/*.cc", "csrc/telemetry/*.cc", "csrc/watch/*.cc"],
-    ["csrc/recorder/*.c", "benchmarks/*.c"],
+    ["csrc/recorder/*.c"],
+    ["benchmarks/*.c"],
 )
 
 
@@ -36,6 +37,8 @@ def check(patterns: list[str]) -> bool:
     flags = [f"-isystem{folder}" for folder in SYSTEM_HEADERS]
     flags += [f"-iquote{ROOT / folder}" for folder in ("csrc", "tests/cpp")]
     flags += ["-std=c++20"] if unit.suffix == ".cc" else []
+    # libstdc++ 12 trips the first; the second, virtuals that only some versions of torch have.
+    flags += ["-Wno-deprecated-declarations", "-Wno-inconsistent-missing-override"]
     command = [sys.argv[1], "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit, "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout, end="")

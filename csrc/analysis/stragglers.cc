@@ -19,8 +19,6 @@ constexpr double kLeastExcessSeconds = 1e-3;
 constexpr double kLeastOngoingSeconds = 2;
 constexpr double kLeastPastSeconds = 10;
 
-int64_t Nanoseconds(double seconds) { return std::llround(seconds * kSecond); }
-
 // A role's step summaries, lined up by ordinal. Null where a rank has none.
 struct StepTable {
   size_t ranks = 0;
@@ -67,7 +65,7 @@ OwnTimes OwnTimesOf(const StepTable& table) {
     for (size_t rank = 0; rank < times.ranks; ++rank) {
       if (const StepSummary* cell = table.At(step, rank)) {
         const int64_t held_up_ns = cell->collective_wait_ns - transfer_ns + cell->message_wait_ns;
-        times.At(step, rank) = static_cast<double>(cell->duration_ns - held_up_ns) / kSecond;
+        times.At(step, rank) = Seconds(cell->duration_ns - held_up_ns);
       }
     }
   }

@@ -66,7 +66,7 @@ std::string RanksWithHosts(const Job& job, const Ranks& ranks) {
 }
 
 std::string Duration(int64_t nanoseconds) {
-  const double seconds = static_cast<double>(nanoseconds) / kSecond;
+  const double seconds = Seconds(nanoseconds);
   if (seconds < 1) return absl::StrFormat("%.3g ms", seconds * 1e3);
   if (seconds < 10) return absl::StrFormat("%.1f s", seconds);
   if (seconds < 600) return absl::StrFormat("%.0f s", seconds);

@@ -13,8 +13,6 @@ namespace {
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
-int64_t Nanoseconds(double seconds) { return std::llround(seconds * kSecond); }
-
 void BindSamples(py::module_& module) {
   py::class_<ProcessState>(module, "ProcessState")
       .def("add_thread",

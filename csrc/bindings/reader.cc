@@ -26,9 +26,8 @@ py::dict FrameToDict(const Frame& frame) {
                   "line"_a = frame.line);
 }
 
-py::object Seconds(int64_t nanoseconds) {
-  return nanoseconds == 0 ? py::object(py::none())
-                          : py::float_(static_cast<double>(nanoseconds) / kSecond);
+std::optional<double> TimeIfKnown(int64_t nanoseconds) {
+  return nanoseconds == 0 ? std::nullopt : std::optional(Seconds(nanoseconds));
 }
 
 py::dict OperationToDict(const Digest& rank, const Group& group, const Operation& operation) {
@@ -41,8 +40,9 @@ py::dict OperationToDict(const Digest& rank, const Group& group, const Operation
       "peer"_a = operation.peer == kNoPeer ? std::nullopt : std::optional(operation.peer),
       "step"_a = operation.step, "site"_a = site ? py::object(FrameToDict(*site)) : py::none(),
       "state"_a = kStates[std::min(static_cast<size_t>(operation.state), std::size(kStates) - 1)],
-      "enqueued"_a = Seconds(operation.enqueued_ns), "reached"_a = Seconds(operation.reached_ns),
-      "finished"_a = Seconds(operation.finished_ns),
+      "enqueued"_a = TimeIfKnown(operation.enqueued_ns),
+      "reached"_a = TimeIfKnown(operation.reached_ns),
+      "finished"_a = TimeIfKnown(operation.finished_ns),
       "finish_is_bound"_a = (operation.flags & kFinishIsBound) != 0);
 }
 
@@ -61,9 +61,7 @@ py::list OperationsOf(const Report& report, size_t index) {
 py::list StepsOf(const Report& report, size_t index) {
   return ToList(report.digests.at(index).summaries, [](const StepSummary& step) {
     const auto seconds = [&](int64_t nanoseconds) {
-      return step.collective_wait_ns < 0
-                 ? std::nullopt
-                 : std::optional(static_cast<double>(nanoseconds) / kSecond);
+      return step.collective_wait_ns < 0 ? std::nullopt : std::optional(Seconds(nanoseconds));
     };
     return py::dict("step"_a = step.number, "seconds"_a = Seconds(step.duration_ns),
                     "waiting_seconds"_a = seconds(step.collective_wait_ns + step.message_wait_ns),
@@ -115,7 +113,7 @@ void BindReader(py::module_& module) {
       py::set_error(error, ToText(unreadable.what()));
     }
   });
-  module.attr("DEFAULT_WARN_AFTER") = static_cast<double>(Limits().warn_after_ns) / kSecond;
+  module.attr("DEFAULT_WARN_AFTER") = Seconds(Limits().warn_after_ns);
   module.attr("DEFAULT_STRAGGLER_THRESHOLD") = Limits().straggler_threshold;
 
   py::class_<Report>(module, "Report")

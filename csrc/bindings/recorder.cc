@@ -18,7 +18,7 @@ Recorder& Current() {
   return *recorder;
 }
 
-// Called on every step or collection, so they skip pybind11's dispatcher, which costs more.
+// Called on every step, batch or collection, so they skip pybind11's dispatcher, which costs more.
 PyObject* BeginStep(PyObject* /*module*/, PyObject* /*unused*/) {
   if (recorder != nullptr) recorder->BeginStep();
   Py_RETURN_NONE;
@@ -26,6 +26,22 @@ PyObject* BeginStep(PyObject* /*module*/, PyObject* /*unused*/) {
 
 PyObject* EndStep(PyObject* /*module*/, PyObject* completed) {
   if (recorder != nullptr) recorder->EndStep(completed == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* BeginPhase(PyObject* /*module*/, PyObject* arguments) {
+  uint32_t label = 0;
+  PhaseKind kind{};
+  double timeout_seconds = 0;
+  if (PyArg_ParseTuple(arguments, "Iid", &label, &kind, &timeout_seconds) == 0) return nullptr;
+  if (recorder != nullptr) recorder->BeginPhase(label, kind, Nanoseconds(timeout_seconds));
+  Py_RETURN_NONE;
+}
+
+PyObject* EndPhase(PyObject* /*module*/, PyObject* label) {
+  const auto id = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(label));
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  if (recorder != nullptr) recorder->EndPhase(id);
   Py_RETURN_NONE;
 }
 
@@ -41,6 +57,8 @@ PyObject* OnCollection(PyObject* /*module*/, PyObject* arguments) {
 
 PyMethodDef hot_functions[] = {{"begin_step", BeginStep, METH_NOARGS, nullptr},
                                {"end_step", EndStep, METH_O, nullptr},
+                               {"begin_phase", BeginPhase, METH_VARARGS, nullptr},
+                               {"end_phase", EndPhase, METH_O, nullptr},
                                {"on_collection", OnCollection, METH_VARARGS, nullptr},
                                {}};
 
@@ -72,10 +90,9 @@ void BindGroups(py::module_& module) {
 void BindRecorder(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), hot_functions) != 0) throw py::error_already_set();
   BindGroups(module);
-  py::enum_<PhaseKind>(module, "PhaseKind")
-      .value("USER", PhaseKind::kUser)
-      .value("DATA", PhaseKind::kData)
-      .value("CHECKPOINT", PhaseKind::kCheckpoint);
+  module.attr("USER_PHASE") = static_cast<int>(PhaseKind::kUser);
+  module.attr("DATA_PHASE") = static_cast<int>(PhaseKind::kData);
+  module.attr("CHECKPOINT_PHASE") = static_cast<int>(PhaseKind::kCheckpoint);
 
   module.def("start_recorder", [](int32_t world_size,
                                   const std::vector<std::filesystem::path>& framework_paths) {
@@ -97,10 +114,6 @@ void BindRecorder(py::module_& module) {
   module.def("set_step", [](int64_t number) { Current().SetStep(number); });
   module.def("set_role", [](const py::str& name) { Current().Add(Role{ToBytes(name)}); });
   module.def("label", [](const py::str& text) { return Current().LabelFor(ToBytes(text)); });
-  module.def("begin_phase", [](uint32_t label, PhaseKind kind, double timeout_seconds) {
-    Current().BeginPhase(label, kind, std::llround(timeout_seconds * kSecond));
-  });
-  module.def("end_phase", [](uint32_t label, PhaseKind kind) { Current().EndPhase(label, kind); });
   module.def("graph_replayed", [] { Current().GraphReplayed(); });
   module.def("leave", [] { Current().Leave(); });
   module.def("raised", [](const py::str& type, const py::str& message, const py::list& stack,

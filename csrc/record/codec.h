@@ -101,7 +101,7 @@ class Decoder {
 
   template <Plain T>
   void Get(T& value) {
-    std::memcpy(&value, Take(sizeof value).data(), sizeof value);
+    Take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   }
   void Get(bool& value) { value = Read<uint8_t>() != 0; }
   void Get(std::string& text) { text = Take(Read<uint32_t>()); }

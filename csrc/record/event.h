@@ -2,6 +2,7 @@
 // enumerators, never renumber them. The torch adapter compiles this header too.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <ctime>
 
@@ -32,7 +33,7 @@ enum class EventKind : uint8_t {
   kStepReached,     // the device got to the end of step `seq`
   kStepRenumbered,  // value: the number of the step in progress
   kPhaseBegan,      // group: label; tag: PhaseKind; value: timeout or 0
-  kPhaseEnded,      // group: label; tag: PhaseKind
+  kPhaseEnded,      // group: label
   kGcPause,         // value: duration
   kEnqueued,        // value: bytes
   kReached,
@@ -79,6 +80,9 @@ static_assert(sizeof(Event) == 40);
 
 inline constexpr int64_t kMillisecond = 1'000'000;
 inline constexpr int64_t kSecond = 1000 * kMillisecond;
+
+inline int64_t Nanoseconds(double seconds) { return std::llround(seconds * kSecond); }
+inline double Seconds(int64_t nanoseconds) { return static_cast<double>(nanoseconds) / kSecond; }
 
 // All times in a record are this clock's, so they compare only within one host.
 inline int64_t MonotonicNs() {

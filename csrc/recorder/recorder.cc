@@ -42,7 +42,9 @@ void Recorder::BeginStep() {
 }
 
 void Recorder::EndStep(bool completed) {
-  if (step_depth_ > 0 && --step_depth_ == 0 && completed) AppendStepEnd(0);
+  if (step_depth_ == 0) return;  // the recording began within this step
+  --step_depth_;
+  if (step_depth_ == 0 && completed) AppendStepEnd(0);
 }
 
 void Recorder::InferStep() {
@@ -76,10 +78,6 @@ void Recorder::BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns) {
           .group = label,
           .tag = static_cast<int32_t>(kind),
           .kind = EventKind::kPhaseBegan});
-}
-
-void Recorder::EndPhase(uint32_t label, PhaseKind kind) {
-  Append({.group = label, .tag = static_cast<int32_t>(kind), .kind = EventKind::kPhaseEnded});
 }
 
 void Recorder::EndCollection() {

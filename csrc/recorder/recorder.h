@@ -43,7 +43,7 @@ class Recorder final : public EventSink {
   void SetStep(int64_t number);
   uint32_t LabelFor(const std::string& text);
   void BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns);
-  void EndPhase(uint32_t label, PhaseKind kind);
+  void EndPhase(uint32_t label) { Append({.group = label, .kind = EventKind::kPhaseEnded}); }
   void BeginCollection() { collection_began_ns_ = MonotonicNs(); }
   void EndCollection();
   void GraphReplayed();

@@ -25,16 +25,6 @@ Op OpNamed(std::string_view name) {
   return Op::kOther;
 }
 
-void AddTensors(const c10::IValue& value, const c10::TensorImpl*& first, int64_t& bytes) {
-  if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) AddTensors(item, first, bytes);
-  } else if (value.isTensor() && value.toTensor().defined()) {
-    const c10::TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
-    bytes += tensor->numel() * static_cast<int64_t>(tensor->itemsize());
-    if (first == nullptr) first = tensor;
-  }
-}
-
 }  // namespace
 
 std::optional<OpSchema> OpSchema::Of(const c10::FunctionSchema& schema) {
@@ -57,21 +47,66 @@ std::optional<OpSchema> OpSchema::Of(const c10::FunctionSchema& schema) {
   return result;
 }
 
-OpSchema::Call OpSchema::Read(const c10::IValue* arguments) const {
-  Call call;
-  Event& event = call.event;
-  event.op = op_;
-  if (peer_) event.peer = static_cast<int32_t>(arguments[*peer_].toInt());
-  if (tag_) event.tag = static_cast<int32_t>(arguments[*tag_].toInt());
-  if (async_ ? arguments[*async_].toBool() : returns_work_) event.flags = kAsync;
+CallFacts OpSchema::ReadBoxed(const c10::IValue* arguments) const {
+  Reading reading = Begin();
+  for (const std::optional<int> index : {std::optional(sized_), peer_, tag_, async_}) {
+    if (index) Take(*index, arguments[*index], reading);
+  }
+  Take(group_, Unbox<c10d::ProcessGroup>(arguments[group_]), reading);
+  return End(reading);
+}
 
-  const c10::TensorImpl* first = nullptr;
-  AddTensors(arguments[sized_], first, event.value);
-  if (first == nullptr) return call;
-  call.device = first->device();
+OpSchema::Reading OpSchema::Begin() const {
+  Reading reading;
+  reading.event.op = op_;
+  reading.event.flags = returns_work_ ? kAsync : 0;
+  return reading;
+}
+
+void OpSchema::Take(int index, const at::Tensor& tensor, Reading& reading) const {
+  if (index != sized_ || !tensor.defined()) return;
+  reading.event.value += tensor.numel() * tensor.element_size();
+  if (reading.first_tensor == nullptr) reading.first_tensor = tensor.unsafeGetTensorImpl();
+}
+
+void OpSchema::Take(int index, at::TensorList tensors, Reading& reading) const {
+  for (const at::Tensor& tensor : tensors) Take(index, tensor, reading);
+}
+
+void OpSchema::Take(int index, int64_t number, Reading& reading) const {
+  if (index == peer_) reading.event.peer = static_cast<int32_t>(number);
+  if (index == tag_) reading.event.tag = static_cast<int32_t>(number);
+}
+
+void OpSchema::Take(int index, bool flag, Reading& reading) const {
+  if (index == async_) reading.event.flags = flag ? kAsync : 0;
+}
+
+void OpSchema::Take(int index, const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                    Reading& reading) const {
+  if (index == group_) reading.group = group.get();
+}
+
+void OpSchema::Take(int index, const c10::IValue& value, Reading& reading) const {
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) Take(index, item, reading);
+  } else if (value.isTensor()) {
+    Take(index, value.toTensor(), reading);
+  } else if (value.isInt()) {
+    Take(index, value.toInt(), reading);
+  } else if (value.isBool()) {
+    Take(index, value.toBool(), reading);
+  }
+}
+
+CallFacts OpSchema::End(Reading& reading) const {
+  const c10::TensorImpl* first = reading.first_tensor;
+  Event& event = reading.event;
+  if (first == nullptr) return reading;
+  reading.device = first->device();
   if (op_ == Op::kBarrier) {
     event.value = 0;  // its tensor only picks the device
-    return call;
+    return reading;
   }
   event.dtype = static_cast<uint8_t>(first->dtype().toScalarType());
   if (!tag_ && event.flags == kAsync) {
@@ -79,7 +114,7 @@ OpSchema::Call OpSchema::Read(const c10::IValue* arguments) const {
         reinterpret_cast<uintptr_t>(first->unsafe_storage().unsafeGetStorageImpl());
     event.tag = static_cast<int32_t>(Mix(storage + first->storage_offset()) | 1);
   }
-  return call;
+  return reading;
 }
 
 }  // namespace stepwatch

@@ -17,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _LONGEST_NAME = 200
+_label = functools.lru_cache(1024)(_core.label)
 
 
 class _State:
@@ -94,23 +95,20 @@ def step(function: Callable[P, R] | None = None) -> _Step | Callable[P, R]:
 
 
 class Phase(ContextDecorator):
-    def __init__(self, name: str, kind: _core.PhaseKind, timeout_seconds: float = 0) -> None:
+    def __init__(self, name: str, kind: int, timeout_seconds: float = 0) -> None:
         self._name = name
         self._kind = kind
         self._timeout_seconds = timeout_seconds
 
     def __enter__(self) -> None:
-        if not state.is_compiling() and state.recording:
-            _core.begin_phase(_core.label(self._name), self._kind, self._timeout_seconds)
+        if state.recording and not state.is_compiling():
+            _core.begin_phase(_label(self._name), self._kind, self._timeout_seconds)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        if not state.is_compiling() and state.recording:
-            _core.end_phase(_core.label(self._name), self._kind)
-
-
-_USER_PHASE = _core.PhaseKind.USER
+        if state.recording and not state.is_compiling():
+            _core.end_phase(_label(self._name))
 
 
 def phase(name: str, timeout: float | str | None = None) -> Phase:
@@ -119,7 +117,7 @@ def phase(name: str, timeout: float | str | None = None) -> Phase:
     For up to `timeout`, silence draws no warning and `--hang-timeout` does not end the job.
     """
     seconds = 0 if timeout is None or state.is_compiling() else parse_duration(timeout)
-    return Phase(str(name)[:_LONGEST_NAME], _USER_PHASE, seconds)
+    return Phase(str(name)[:_LONGEST_NAME], _core.USER_PHASE, seconds)
 
 
 def set_step(number: int) -> None:

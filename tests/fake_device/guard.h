@@ -70,6 +70,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   // Not marked override: torch 2.11 has no such virtual.
+  // NOLINTNEXTLINE(modernize-use-override)
   bool isStreamCapturing(const c10::Stream& stream) const {
     return streams[stream.id()].capturing();
   }

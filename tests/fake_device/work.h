@@ -80,6 +80,7 @@ class Work final : public c10d::Work {
   FuturePtr getFutureResult() override { return future_result_; }
 
   // Not marked override: torch 2.11 has no such virtual.
+  // NOLINTNEXTLINE(modernize-use-override)
   bool hasFutureResult() const { return true; }
 
  private:

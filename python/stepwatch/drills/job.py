@@ -53,7 +53,7 @@ class Job:
         """Marks each pass of the loop as a step, and joins the job first if need be."""
         if not dist.is_initialized():
             self.join()
-        for self.step in range(count):  # noqa: B020
+        for self.step in range(count):
             with stepwatch.step():
                 yield self.step
 

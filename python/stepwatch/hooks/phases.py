@@ -12,10 +12,10 @@ from stepwatch.marks import Phase
 
 
 def install() -> None:
-    loading = Phase("data", _core.PhaseKind.DATA)
+    loading = Phase("data", _core.DATA_PHASE)
     _run_in(loading, dataloader.DataLoader, "__iter__")
     _run_in(loading, dataloader._BaseDataLoaderIter, "__next__")
-    _run_in(Phase("checkpoint", _core.PhaseKind.CHECKPOINT), torch.serialization, "save")
+    _run_in(Phase("checkpoint", _core.CHECKPOINT_PHASE), torch.serialization, "save")
     torch.save = torch.serialization.save
 
 

@@ -1,0 +1,78 @@
+"""Trains on NCCL in the ways that device timing could disturb, and prints what must not change."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import stepwatch
+from stepwatch.drills.job import Job
+
+job = Job(Path.cwd(), sys.argv[1], 0)
+on_gpu = job.device.type == "cuda"
+job.join()
+torch.manual_seed(0)
+tensor = job.ones(1024)
+peer = 1 - job.rank
+
+
+def layers():
+    return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))).to(job.device)
+
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    losses = []
+    for _ in range(20):
+        with stepwatch.step():
+            loss = model(job.ones(64, 1024) * (1 + job.rank)).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+    return [loss.item().hex() for loss in losses]
+
+
+ddp_group = job.new_group([0, 1], "ddp")
+results = {
+    "ddp": train(torch.nn.parallel.DistributedDataParallel(layers(), process_group=ddp_group))
+}
+
+sharded = layers()
+mesh = dist.DeviceMesh.from_group(job.new_group([0, 1], "fsdp"), job.device.type)
+for module in (*sharded, sharded):
+    fully_shard(module, mesh=mesh)
+results["fsdp"] = train(sharded)
+
+messages = job.new_group([0, 1], "messages")
+dist.all_reduce(tensor, group=messages)
+batch = [dist.P2POp(op, job.ones(8), peer, messages) for op in (dist.isend, dist.irecv)]
+for work in dist.batch_isend_irecv(batch):
+    work.wait()
+
+if on_gpu:
+    results["peak_bytes"] = torch.cuda.max_memory_allocated()
+    # With steps in flight, the poller queries events all through the capture.
+    torch.cuda.set_sync_debug_mode("error")
+    for _ in range(5):
+        with stepwatch.step():
+            torch.cuda._sleep(10**8)
+    torch.cuda.set_sync_debug_mode("default")
+    side = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side):
+        graph.capture_begin()
+        for _ in range(20_000):
+            tensor.mul_(1)
+        graph.capture_end()
+    graph.replay()
+    torch.cuda.synchronize()
+    results["contexts"] = [
+        torch._C._cuda_hasPrimaryContext(i) for i in range(torch.cuda.device_count())
+    ]
+
+os.write(1, f"results {job.rank} {json.dumps(results)}\n".encode())
+dist.destroy_process_group()
