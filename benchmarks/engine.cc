@@ -10,8 +10,9 @@ namespace {
 
 void AppendEvent(benchmark::State& state) {
   RingWriter ring;
-  for ([[maybe_unused]] const auto _ : state)
+  for ([[maybe_unused]] const auto _ : state) {
     benchmark::DoNotOptimize(ring.Append({.time_ns = MonotonicNs()}));
+  }
 }
 BENCHMARK(AppendEvent);
 
@@ -41,8 +42,9 @@ void JudgeHangAfter100Steps(benchmark::State& state) {
   for (int32_t rank = 1; rank < size; ++rank) simulated[rank].Enter();
   simulated.Pass(60 * kSecond);
   const Job job = simulated.Observe();
-  for ([[maybe_unused]] const auto _ : state)
+  for ([[maybe_unused]] const auto _ : state) {
     benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
+  }
 }
 BENCHMARK(JudgeHangAfter100Steps)->Arg(8)->Arg(1024)->Arg(16384)->Unit(benchmark::kMillisecond);
 

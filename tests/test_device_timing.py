@@ -36,6 +36,15 @@ def test_every_step_is_timed_and_its_waits_are_a_part_of_it(finished):
     assert all(0 < step.waiting_seconds < step.seconds for step in steps)
 
 
+def test_each_backend_of_a_mixed_group_numbers_its_own_operations(finished):
+    first, second = (
+        {(o.group, o.seq, o.bytes) for o in finished.report.operations(rank) if "mixed" in o.group}
+        for rank in (0, 1)
+    )
+    assert first == second
+    assert [seq for _, seq, _ in first] == [1, 1]
+
+
 def test_events_are_reused_and_nothing_synchronises(counters):
     for counted in counters:
         assert counted["host_synchronizations"] == 0

@@ -37,6 +37,11 @@ def test_a_hang_is_never_a_success_even_if_handlers_exit_with_0(job):
     assert gist(job.report) == [("rank_stalled", "sleep", [1])]
 
 
+def test_a_failed_or_private_init_on_one_rank_does_not_set_its_groups_apart(job):
+    assert job.run("loop.py", "sleep", options=["--hang-timeout=2"], RETRY=1).wait() == [1]
+    assert gist(job.report) == [("rank_stalled", "sleep", [1])]
+
+
 def test_workers_that_torchrun_forks_are_recorded(job):
     options = ["--run-path", "--start-method=fork", "--hang-timeout=2"]
     assert job.run("loop.py", "allowed", options=options).wait() == [0]
@@ -72,6 +77,13 @@ def test_init_finds_a_stall_and_ends_the_job(job, when):
     assert 0 not in statuses
     assert gist(job.report) == [("rank_stalled", "sleep", [1])]
     assert job.report.findings[0].location.line == line_of("loop.py", "the stall")
+
+
+def test_ranks_that_the_script_starts_itself_are_recorded_with_their_exceptions(job):
+    script = TESTS / "scripts" / "spawning.py"
+    assert job.start(sys.executable, script, STEPWATCH_DIR=job.record).wait() == [1]
+    assert gist(job.report) == [("rank_died", "exception", [1])]
+    assert job.report.findings[0].location.line == line_of("spawning.py", "the fault")
 
 
 def test_two_nodes_share_an_attempt_end_nothing_and_the_reader_merges_them(job):

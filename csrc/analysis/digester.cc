@@ -9,9 +9,7 @@ namespace {
 
 constexpr size_t kRecentSteps = 1024;  // kept whole; up to twice as many older ones, thinned
 constexpr size_t kDeparturesKept = 32;
-constexpr size_t kPartnersKept = 64;
 constexpr size_t kPhasesKept = 64;
-constexpr size_t kOpenOperationsKept = 4096;
 constexpr uint32_t kLargestId = 1 << 18;
 
 template <class... Visitors>
@@ -25,28 +23,6 @@ template <class T>
 T* Slot(std::vector<T>& table, uint32_t id) {
   if (id > table.size() && id <= kLargestId) table.resize(id);
   return ById(table, id);
-}
-
-// Drops the oldest closed operations. Open ones go only when there are too many to be real.
-void Trim(GroupState& group, size_t group_count) {
-  const size_t kept = std::clamp<size_t>(4096 / group_count, 2, 32);
-  std::vector<Operation>& operations = group.operations;
-  if (operations.size() < 2 * kept || operations.size() % kept != 0) return;
-  const auto recent = operations.end() - static_cast<ptrdiff_t>(kept);
-  const bool flooded = operations.size() > kOpenOperationsKept;
-  const auto is_old = [&](const Operation& operation) {
-    if (operation.state == OpState::kFailed) return flooded;
-    // A message that nobody waits for stays open for ever.
-    return !operation.open() || (flooded && operation.wait != WaitState::kWaiting &&
-                                 (operation.flags & kFinishIsBound) != 0);
-  };
-  operations.erase(std::remove_if(operations.begin(), recent, is_old), recent);
-  // The oldest show where the device is, so a host that runs far ahead loses the newer ones.
-  if (operations.size() > kOpenOperationsKept) {
-    operations.erase(operations.begin() + kOpenOperationsKept / 2,
-                     operations.end() - static_cast<ptrdiff_t>(kept));
-    group.has_unseen_work = true;
-  }
 }
 
 // Sampling by hash keeps the same steps on all ranks, and cannot fall in with periodic work.
@@ -89,8 +65,9 @@ void Digester::Apply(const Note& note) {
                  [&](const Role& role) { digest_.role = role.name; },
                  [&](const DeviceInUse& device) { digest_.device = device.name; },
                  [&](const Raised& raised) {
-                   if (!digest_.raised)
+                   if (!digest_.raised) {
                      (raised.uncaught ? digest_.raised : digest_.unwinding) = raised;
+                   }
                  },
                  [&](const Tick& tick) {
                    SkipTo(tick.events);
@@ -120,8 +97,8 @@ void Digester::TearDown(const Teardown& teardown) {
   using enum Teardown::Reason;
   if (!digest_.teardown) {
     digest_.teardown = teardown;
-    if (!digest_.raised && teardown.reason != kLauncherSignalled)
-      digest_.raised = digest_.unwinding;
+    const bool was_leaving = digest_.left_ns != 0 && teardown.reason != kLauncherSignalled;
+    if (!digest_.raised && was_leaving) digest_.raised = digest_.unwinding;
   } else if (teardown.reason == kLauncherSignalled && digest_.teardown->reason == kOtherSignal) {
     digest_.teardown->reason = kLauncherSignalled;  // so the signal was meant for the whole job
   }
@@ -197,137 +174,15 @@ void Digester::Apply(const Event& event, uint32_t id) {
   }
 }
 
-void Digester::Enqueue(const Event& event, uint32_t id) {
-  GroupState* group = ById(digest_.groups, event.group);
-  if (group == nullptr) return;
-  Progress(event.time_ns);
-  digest_.left_ns = 0;
-  if (digest_.unwinding && digest_.unwinding->time_ns < event.time_ns) digest_.unwinding.reset();
-  digest_.generation = std::max(digest_.generation, group->group.generation);
-  group->missed_events = false;
-  group->has_unseen_work |= (event.flags & (kCaptured | kUntracked)) != 0;
-  if ((event.flags & kCaptured) != 0) return;
-
-  const bool on_host = (event.flags & kOnDevice) == 0;
-  const Operation operation{
-      .step = digest_.step_number,
-      .bytes = event.value,
-      .enqueued_ns = event.time_ns,
-      .reached_ns = on_host ? event.time_ns : 0,
-      .id = id,
-      .seq = event.seq,
-      .site = event.site,
-      .peer = event.peer == kNoPeer ? kNoPeer : group->group.members.At(event.peer),
-      .tag = event.tag,
-      .op = event.op,
-      .dtype = event.dtype,
-      .flags = event.flags,
-      .state = on_host ? OpState::kReached : OpState::kEnqueued};
-  Trim(*group, digest_.groups.size());
-  group->operations.push_back(operation);
-
-  std::vector<int32_t>& partners = digest_.partners;
-  if (!IsPointToPoint(event.op)) {
-    group->next_seq = event.seq + 1;
-  } else if (partners.size() < kPartnersKept && std::ranges::count(partners, operation.peer) == 0) {
-    partners.push_back(operation.peer);
-  }
-  if (event.op == Op::kJoin) return;
-  Depart(habits_.Observe(
-      {.group = event.group, .site = event.site, .peer = operation.peer, .op = event.op}));
-  timer_.Enqueued(event.op, group->group.members.size());
-  if (on_host) timer_.Reached(event.group, operation, event.time_ns);
-}
-
-void Digester::FollowUp(const Event& event) {
-  GroupState* group = ById(digest_.groups, event.group);
-  if (group == nullptr) return;
-  std::vector<Operation>& operations = group->operations;
-  const auto found = std::find_if(operations.rbegin(), operations.rend(),
-                                  [&](const Operation& held) { return held.id == event.seq; });
-  if (found == operations.rend()) return;
-  Operation& operation = *found;
-  const int64_t sampled_ns = (operation.flags & kOnDevice) != 0 ? event.value : event.time_ns;
-  const int64_t at_ns = sampled_ns != 0 ? sampled_ns : event.time_ns;
-
-  if ((event.flags & kUntracked) != 0) {
-    group->has_unseen_work = true;
-    if (operation.open()) operation.state = OpState::kUnknown;
-    return;
-  }
-  switch (event.kind) {
-    case EventKind::kReached:
-      operation.flags |= event.flags & kFinishIsBound;
-      if ((operation.flags & kOnDevice) == 0) break;
-      operation.reached_ns = at_ns;
-      if (operation.state == OpState::kEnqueued) operation.state = OpState::kReached;
-      timer_.Reached(event.group, operation, sampled_ns);
-      break;
-    case EventKind::kFinished:
-      timer_.Finished(operation, sampled_ns, event.flags);
-      if (operation.open()) operation.flags |= event.flags & kFinishIsBound;
-      Finish(*group, operation, at_ns);
-      break;
-    case EventKind::kWaitBegan:
-      operation.wait = WaitState::kWaiting;
-      timer_.WaitBegan(operation, sampled_ns, event.flags);
-      break;
-    case EventKind::kWaitEnded:
-      operation.wait = WaitState::kOver;
-      timer_.WaitEnded(operation, sampled_ns);
-      if (operation.open()) operation.flags |= kFinishIsBound;
-      Finish(*group, operation, at_ns);
-      break;
-    case EventKind::kFailed:
-      // An aborted kernel returns, so on a device a failure can follow a finish.
-      if (operation.state == OpState::kFailed) return;
-      operation.state = OpState::kFailed;
-      operation.flags |= event.flags & kTimedOut;
-      operation.finished_ns = event.time_ns;
-      if (digest_.failed_ns == 0) digest_.failed_ns = event.time_ns;
-      return;
-    case EventKind::kRejected:
-      if (!IsPointToPoint(operation.op)) group->next_seq = operation.seq;
-      digest_.operations -= operation.op != Op::kJoin;
-      operations.erase(std::next(found).base());
-      return;
-    default:
-      return;
-  }
-  Progress(event.time_ns);
-}
-
-void Digester::Finish(GroupState& group, Operation& operation, int64_t at_ns) {
-  if (!operation.open()) return;
-  operation.state = OpState::kFinished;
-  operation.finished_ns = at_ns;
-  // A device runs a group's collectives in order, and not all of them report their own finish.
-  if ((operation.flags & kOnDevice) != 0 && !IsPointToPoint(operation.op)) {
-    for (Operation& earlier : std::span(group.operations.data(), &operation)) {
-      if (!earlier.open() || (earlier.flags & kOnDevice) == 0 || IsPointToPoint(earlier.op))
-        continue;
-      earlier.state = OpState::kFinished;
-      earlier.finished_ns = at_ns;
-      earlier.flags |= kFinishIsBound;
-    }
-  }
-  if (operation.enqueued_ns > digest_.failed_ns) ForgetFailures();
-}
-
-// The script caught the error and went on.
-void Digester::ForgetFailures() {
-  if (std::exchange(digest_.failed_ns, 0) == 0) return;
-  for (GroupState& group : digest_.groups) {
-    for (Operation& earlier : group.operations) {
-      if (earlier.state == OpState::kFailed) earlier.state = OpState::kUnknown;
-    }
-  }
+void Digester::ForgetUnwinding(int64_t now_ns) {
+  if (digest_.unwinding && digest_.unwinding->time_ns < now_ns) digest_.unwinding.reset();
 }
 
 void Digester::EndStep(const Event& event, uint32_t id) {
   digest_.step_number = event.value;
   digest_.fatal_signal = 0;  // some runtimes handle SIGSEGV in the normal course of things
   if (!digest_.teardown) ForgetFailures();
+  ForgetUnwinding(event.time_ns);
   Depart(habits_.EndStep());
   Progress(event.time_ns);
   timer_.EndOnHost(id, digest_.steps++, digest_.step_number++);

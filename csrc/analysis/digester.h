@@ -31,6 +31,7 @@ class Digester {
   void FollowUp(const Event& event);
   void Finish(GroupState& group, Operation& operation, int64_t at_ns);
   void ForgetFailures();
+  void ForgetUnwinding(int64_t now_ns);
   void EndStep(const Event& event, uint32_t id);
   void CloseStep(uint32_t id, int64_t at_ns);
   void EndPhase(const Event& event);

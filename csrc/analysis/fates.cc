@@ -40,7 +40,9 @@ int StopSignal(const Digest& rank) {
 
 bool HasOpenOperation(const Digest& rank) {
   return std::ranges::any_of(rank.groups, [](const GroupState& group) {
-    return std::ranges::any_of(group.operations, &Operation::open);
+    return std::ranges::any_of(group.operations, [](const Operation& operation) {
+      return operation.open() && !operation.merely_posted();
+    });
   });
 }
 
@@ -61,7 +63,8 @@ Fate JudgeAlone(const Digest& rank, const Silence& silence) {
   const int64_t quiet_ns = std::min(EndedNs(rank), ObservedNs(rank)) - rank.progress_ns;
   if (HasOpenOperation(rank)) {
     if (signal == SIGABRT && quiet_ns >= kShortestWatchdogWaitNs) return Fate::kTimedOut;
-    if (quiet_ns >= silence.limit_ns) return Fate::kStopped;
+    const bool own_fault = rank.fatal_signal != 0 || (rank.exit && rank.exit->out_of_memory);
+    if (quiet_ns >= silence.limit_ns && !own_fault) return Fate::kStopped;
   }
   return signal == 0 && StopSignal(rank) != 0 ? Fate::kStopped : Fate::kDied;
 }
@@ -111,6 +114,12 @@ void ExcuseFollowers(const Job& job, std::vector<Fate>& fates) {
   }
 }
 
+// A rank that hangs in its clean-up never gets as far as raising.
+const std::optional<Raised>& ExceptionOf(const Digest& rank) {
+  return !rank.raised && (rank.teardown || !rank.exit) && rank.fatal_signal == 0 ? rank.unwinding
+                                                                                 : rank.raised;
+}
+
 struct Death {
   std::string cause;
   std::string what;
@@ -119,10 +128,10 @@ struct Death {
 
 Death DeathOf(const Digest& rank) {
   const std::string& host = rank.identity.host;
-  if (rank.raised) {
-    const std::string headline = rank.raised->message.substr(0, rank.raised->message.find('\n'));
+  if (const std::optional<Raised>& raised = ExceptionOf(rank)) {
+    const std::string headline = raised->message.substr(0, raised->message.find('\n'));
     return {"exception",
-            absl::StrCat("raised ", rank.raised->type, headline.empty() ? "" : ": ", headline),
+            absl::StrCat("raised ", raised->type, headline.empty() ? "" : ": ", headline),
             "fix this error; the other ranks' errors follow from it."};
   }
   if (rank.exit && rank.exit->out_of_memory) {
@@ -166,16 +175,17 @@ std::vector<Finding> DescribeDeaths(const Job& job, const std::vector<Fate>& fat
   for (int32_t number = 0; number < job.size(); ++number) {
     if (fates[number] != Fate::kDied) continue;
     const Digest& rank = *job.Find(number);
+    const std::optional<Raised>& raised = ExceptionOf(rank);
     Death death = DeathOf(rank);
     Finding finding{.kind = "rank_died", .critical = true, .step = rank.step_number};
-    if (rank.raised) {
-      Locate(finding, rank, rank.raised->stack);
+    if (raised) {
+      Locate(finding, rank, raised->stack);
     } else if (rank.crash && !rank.crash->stack.empty()) {
       Locate(finding, rank, rank.crash->stack);
     } else {
       LocateByLastCall(finding, rank);
     }
-    const std::string likeness = rank.raised ? rank.raised->type + finding.at : death.what;
+    const std::string likeness = raised ? raised->type + finding.at : death.what;
     const auto [entry, is_new] = index_by_likeness.emplace(likeness, findings.size());
     if (is_new) {
       finding.cause = std::move(death.cause);
@@ -183,8 +193,8 @@ std::vector<Finding> DescribeDeaths(const Job& job, const std::vector<Fate>& fat
       finding.advice = std::move(death.advice);
       finding.evidence.push_back(absl::StrCat("rank ", number, " (pid ", rank.identity.pid,
                                               ") ended before any operation of its own failed"));
-      if (rank.raised && rank.raised->message.find('\n') != std::string::npos) {
-        finding.evidence.push_back(rank.raised->message);
+      if (raised && raised->message.find('\n') != std::string::npos) {
+        finding.evidence.push_back(raised->message);
       }
       findings.push_back(std::move(finding));
     }
@@ -221,8 +231,9 @@ std::optional<Finding> DescribePreemption(const Job& job, const std::vector<Fate
   finding.summary = "the job was stopped from outside by " + SignalName(signal);
   finding.evidence.push_back(absl::StrCat(reached_launcher ? "the launcher of " : "",
                                           RankList(signalled), " got the signal"));
-  finding.advice =
-      "the scheduler's log tells whether it was a preemption, a time limit or a cancellation.";
+  finding.advice = signal == SIGINT ? "that is the signal of Ctrl-C."
+                                    : "the scheduler's log tells whether it was a preemption, a "
+                                      "time limit or a cancellation.";
   return finding;
 }
 

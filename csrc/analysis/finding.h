@@ -48,7 +48,6 @@ struct Verdict {
   std::vector<Finding> findings;  // root cause first
   std::vector<std::string> notes;
   std::vector<RoleScores> roles;
-  bool troubled = false;                // the job is silent, or something has failed
   std::optional<Teardown::Reason> end;  // why the monitor should end the job
 };
 

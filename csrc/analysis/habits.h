@@ -20,11 +20,18 @@ class Habits {
   void SkipStep() { step_is_partial_ = true; }
 
  private:
-  using Pattern = std::vector<Call>;
+  struct Pattern {
+    std::vector<Call> calls;  // ends with Call{}
+    int64_t last_step = 0;
+    int64_t gap = 0;  // since the time before
+    bool is_periodic = false;
+  };
 
-  std::deque<Pattern> known_;  // most recent first; each ends with Call{}
-  Pattern current_;
+  std::deque<Pattern> known_;  // most recent first
+  std::vector<Call> current_;
+  int64_t steps_ = 0;
   uint32_t still_matching_ = 0;  // a bit for each known pattern
+  uint32_t expected_ = 0;        // the periodic ones that are due, or else all
   bool step_is_partial_ = false;
 };
 

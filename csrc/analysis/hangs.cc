@@ -63,7 +63,9 @@ Roots FindRoots(const Job& job, const WaitGraph& graph, const std::vector<Fate>&
     for (const int32_t rank : meeting.holding_up) {
       for (const Wait& wait : graph.WaitsOf(rank)) enqueue(wait.meeting);
       if (!graph.WaitsOf(rank).empty() || fates[rank] == Fate::kDied) continue;
-      (meeting.is_rendezvous() ? roots.not_joined : roots.stalled).insert(rank);
+      // NCCL's init_process_group returns at once, and its first collective does the waiting.
+      const bool has_joined = !meeting.is_rendezvous() && !job.Find(rank)->groups.empty();
+      (has_joined ? roots.stalled : roots.not_joined).insert(rank);
     }
   }
   return roots;
@@ -104,8 +106,9 @@ Finding DescribeStuck(const Job& job, const Meeting& meeting, int64_t quiet_ns) 
                                           " agree on ", Signature(meeting.operation())));
   if (first.raised) finding.evidence.push_back(first.raised->type + ": " + first.raised->message);
   finding.suspects = meeting.unknown;
-  if (!meeting.unknown.empty())
+  if (!meeting.unknown.empty()) {
     finding.evidence.push_back("not seen: " + RankList(meeting.unknown));
+  }
   finding.advice = "check the network between those hosts, and rerun with NCCL_DEBUG=INFO.";
   return finding;
 }
@@ -156,6 +159,31 @@ void ExcuseAborts(const Job& job, const Roots& roots, std::vector<Fate>& fates) 
   }
 }
 
+// A broken link fails both of its ends. An error on one rank alone, such as NCCL finding no
+// device memory, is that rank's own.
+void BlameLoneFailure(const Job& job, std::vector<Fate>& fates) {
+  const auto has_failed = [](const Digest* rank) {
+    return rank == nullptr || rank->failed_ns != 0;
+  };
+  if (std::ranges::count_if(job.by_rank, has_failed) != 1) return;
+  const Digest* rank = *std::ranges::find_if(job.by_rank, has_failed);
+  if (rank != nullptr && rank->raised) fates[rank->identity.rank] = Fate::kDied;
+}
+
+// `finally: dist.barrier()` meets the peers' next collective, and the exception is the real cause.
+void RecastCleanUps(const Job& job, std::vector<Finding>& mismatches, std::vector<Fate>& fates) {
+  std::erase_if(mismatches, [&](const Finding& mismatch) {
+    bool recast = false;
+    for (const int32_t number : mismatch.ranks) {
+      const Digest& rank = *job.Find(number);
+      if (!rank.unwinding || rank.failed_ns != 0 || fates[number] == Fate::kFinished) continue;
+      fates[number] = Fate::kDied;
+      recast = true;
+    }
+    return recast;
+  });
+}
+
 // The same slip often shows in several groups; the first telling is enough.
 void AddIfNewBlame(std::vector<Finding>& findings, Finding finding) {
   const auto tells_same = [&](const Finding& told) { return told.ranks == finding.ranks; };
@@ -178,15 +206,22 @@ void AddStalls(const Job& job, const WaitGraph& graph, const Roots& roots, int64
   }
   for (Finding& finding : DescribeStalls(job, stalled, quiet_ns)) {
     finding.waiting = graph.DescribeWaiters(finding.ranks);
-    // What stops every rank alike is no rank's fault.
-    if (std::ssize(finding.ranks) == job.size() && job.size() > 1) finding.ranks.clear();
+    // What stops every rank at once is no rank's fault.
+    if (std::ssize(stalled) == job.size() && job.size() > 1) {
+      finding.ranks.clear();
+      if (!findings.empty()) {
+        findings.back().evidence.push_back(absl::StrCat(finding.summary, ", at ", finding.at));
+        continue;
+      }
+    }
     findings.push_back(std::move(finding));
   }
   if (!roots.not_joined.empty()) {
     const Ranks missing(roots.not_joined.begin(), roots.not_joined.end());
     findings.push_back(DescribeRendezvous(job, missing, quiet_ns));
     const auto rendezvous = std::ranges::find_if(graph.meetings(), &Meeting::is_rendezvous);
-    findings.back().waiting = WaitingLine(job, *rendezvous);
+    findings.back().waiting = rendezvous != graph.meetings().end() ? WaitingLine(job, *rendezvous)
+                                                                   : graph.DescribeWaiters(missing);
   }
   if (findings.empty() && (!doubtful.empty() || !roots.blind.empty())) {
     const Meeting* meeting = roots.blind.empty() ? nullptr : roots.blind.front();
@@ -203,18 +238,31 @@ Hangs FindHangs(const Job& job, const Silence& silence, std::vector<Fate> fates)
       .deadlocked = silence.past_limit() && graph.Deadlocked() && !SurvivorIsSaving(job, graph),
       .timed_out = std::ranges::any_of(graph.meetings(), &Meeting::timed_out)};
   ExcuseAborts(job, roots, fates);
-  std::vector<Finding> deaths = DescribeDeaths(job, fates);
   const bool overdue = hangs.timed_out || (silence.past_limit() && !silence.excused);
   const int64_t quiet_ns = std::max(silence.quiet_ns, roots.waited_ns);
 
   std::vector<Finding>& findings = hangs.findings;
-  for (const Meeting* meeting : roots.disagreements)
+  for (const Meeting* meeting : roots.disagreements) {
     AddIfNewBlame(findings, DescribeDisagreement(job, *meeting));
-  for (const Meeting* meeting : roots.uneven_ends)
+  }
+  for (const Meeting* meeting : roots.uneven_ends) {
     AddIfNewBlame(findings, DescribeUnevenEnd(job, *meeting));
+  }
   if (overdue || hangs.deadlocked) {
-    for (const Ranks& cycle : graph.Cycles())
+    for (const Ranks& cycle : graph.Cycles()) {
       AddIfNewBlame(findings, DescribeCycle(job, graph, cycle));
+    }
+  }
+  RecastCleanUps(job, findings, fates);
+  std::vector<Finding> deaths = DescribeDeaths(job, fates);
+  if (!overdue && !deaths.empty()) {
+    Roots frozen;  // of the ranks that were cut short, only these are known not to be on their way
+    for (const Digest* rank : job.by_rank) {
+      if (rank != nullptr && IsFrozen(*rank) && fates[rank->identity.rank] != Fate::kDied) {
+        frozen.stalled.insert(rank->identity.rank);
+      }
+    }
+    AddStalls(job, graph, frozen, quiet_ns, findings);
   }
   if (overdue) {
     if (graph.meetings().empty() && deaths.empty()) AddLoneStalls(job, silence, fates, roots);
@@ -230,7 +278,9 @@ Hangs FindHangs(const Job& job, const Silence& silence, std::vector<Fate> fates)
   }
   const bool stopped_from_outside = DescribePreemption(job, fates, false).has_value();
   if (findings.empty() && roots.failed != nullptr && !stopped_from_outside) {
-    findings.push_back(DescribeStuck(job, *roots.failed, quiet_ns));
+    BlameLoneFailure(job, fates);
+    findings = DescribeDeaths(job, fates);
+    if (findings.empty()) findings.push_back(DescribeStuck(job, *roots.failed, quiet_ns));
   }
   if (std::optional<Finding> preempted = DescribePreemption(job, fates, !findings.empty())) {
     findings.push_back(std::move(*preempted));

@@ -92,7 +92,7 @@ void CiteDeparture(Finding& finding, const Job& job, const LoneDeparture& lone) 
   const uint32_t site = skipped ? departure.expected.site : departure.actual.site;
   if (site == 0) return;
   Locate(finding, rank, SiteStack(rank, site));
-  if (skipped) finding.at += ", which it did not run there";
+  if (skipped) finding.at += ", the call that it skipped";
 }
 
 Finding Mismatch(const Job& job, std::string cause, Ranks culprits, const Arrival& where) {
@@ -111,7 +111,7 @@ bool IsFamiliar(const Arrival& arrival) {
   const Operation& now = *arrival.operation;
   return std::ranges::any_of(arrival.group->operations, [&](const Operation& before) {
     return before.enqueued_ns < now.enqueued_ns && before.site == now.site &&
-           Compatible(before, now);
+           TermsOf(before) == TermsOf(now);
   });
 }
 
@@ -130,12 +130,12 @@ std::string ArrivalLine(const Job& job, const std::vector<Arrival>& side, const 
 }  // namespace
 
 Finding DescribeDisagreement(const Job& job, const Meeting& meeting) {
-  std::map<std::string, std::vector<Arrival>> by_signature;
+  std::map<Terms, std::vector<Arrival>> by_terms;
   for (const Arrival& arrival : meeting.present) {
-    by_signature[Signature(*arrival.operation)].push_back(arrival);
+    by_terms[TermsOf(*arrival.operation)].push_back(arrival);
   }
   std::vector<std::vector<Arrival>> sides;
-  for (auto& [signature, side] : by_signature) sides.push_back(std::move(side));
+  for (auto& [terms, side] : by_terms) sides.push_back(std::move(side));
   std::ranges::stable_sort(sides, std::greater(), &std::vector<Arrival>::size);
 
   const Ranks everyone = RanksOf(meeting.present);
@@ -162,7 +162,8 @@ Finding DescribeDisagreement(const Job& job, const Meeting& meeting) {
           ? absl::StrCat(RanksWithHosts(job, culprits), " disagree in group ", meeting.group().name,
                          ": ", Signature(ours), " against ", Signature(theirs))
           : absl::StrCat(RanksWithHosts(job, culprits), " ran ", Signature(ours), " in group ",
-                         meeting.group().name, " where the rest ran ", Signature(theirs));
+                         meeting.group().name, " where ", RankList(Without(everyone, culprits)),
+                         " ran ", Signature(theirs));
   for (size_t i = 0; i < sides.size() && i < kMostLines; ++i) {
     const Operation& operation = *sides[i].front().operation;
     finding.evidence.push_back(
@@ -170,10 +171,20 @@ Finding DescribeDisagreement(const Job& job, const Meeting& meeting) {
   }
   if (undecided) finding.evidence.emplace_back(kUndecided);
   CiteDeparture(finding, job, lone);
+  // A new call on one side looks the same as the other side leaving it out.
+  const bool outvoted = sides[0].size() > sides[1].size();
+  if (!undecided && !lone.ranks.empty() && lone.departure->skipped == 0 &&
+      (!outvoted || lone.ranks != culprits)) {
+    finding.suspects = Without(everyone, culprits);
+    finding.evidence.push_back(
+        absl::StrCat("the call on ", RankList(lone.ranks), " in step ", lone.departure->step,
+                     " is new: if it was meant ", outvoted ? "for no rank" : "for all ranks",
+                     ", the fault lies with ", RankList(finding.suspects), " instead"));
+  }
   finding.advice =
       finding.cause == "operation" || !lone.ranks.empty()
           ? "make every member run the same collectives in the same order: look for a branch on "
-            "the rank or on the data near that line."
+            "the rank or on the data near that line, and for uneven numbers of batches."
           : "pass the same shape, type and root on every member; pad where the data differs.";
   return finding;
 }
@@ -199,12 +210,15 @@ Finding DescribeUnevenEnd(const Job& job, const Meeting& meeting) {
                                   : absl::StrCat(RanksWithHosts(job, meeting.gone),
                                                  " finished without joining ", operation);
   finding.evidence.push_back(ArrivalLine(job, meeting.waiting, "entered " + operation));
-  finding.evidence.push_back(absl::StrCat(RankList(meeting.gone), ": finished after ",
-                                          job.Find(meeting.gone.front())->steps, " steps"));
+  const Digest& left = *job.Find(meeting.gone.front());
+  finding.evidence.push_back(absl::StrCat(RankList(meeting.gone), ": finished after ", left.steps,
+                                          " steps; last recorded call",
+                                          SiteSuffix(left, left.last_site)));
+  if (!blame_stayers && finding.location) finding.at += ", where the others wait";
   CiteDeparture(finding, job, lone);
   finding.advice =
-      "give every rank the same number of batches, or use DDP's join(); and look for a backward "
-      "pass or a collective that one rank skips or adds.";
+      "look for a collective, a backward pass or an exit on some ranks only; for uneven numbers of "
+      "batches, use DDP's join().";
   return finding;
 }
 
@@ -228,8 +242,9 @@ Finding DescribeCycle(const Job& job, const WaitGraph& graph, const Ranks& cycle
   // Failing that, the sender of a message that never came; and failing that, the minority.
   if (culprits.empty() && !receivers.empty()) culprits = Without(cycle, receivers);
   for (const auto& [index, side] : by_meeting) {
-    if (culprits.empty() && 2 * side.size() > cycle.size())
+    if (culprits.empty() && 2 * side.size() > cycle.size()) {
       culprits = Without(cycle, RanksOf(side));
+    }
   }
   const bool undecided = culprits.empty();
   if (undecided) culprits = cycle;
@@ -253,8 +268,8 @@ Finding DescribeCycle(const Job& job, const WaitGraph& graph, const Ranks& cycle
   CiteDeparture(finding, job, lone);
   finding.waiting = graph.DescribeWaiters(cycle);
   finding.advice =
-      "run these operations in the same order on all of them; where two ranks exchange messages, "
-      "one must receive first, or both use batch_isend_irecv.";
+      "run these operations in the same order on all of them, with a send for each receive; where "
+      "two ranks exchange messages, one must receive first, or both use batch_isend_irecv.";
   return finding;
 }
 

@@ -78,11 +78,13 @@ Stall StallOf(const Digest& rank, const ProcessState* process) {
       "look at that line. If it is meant to take this long, put it in "
       "stepwatch.phase(name, timeout=...).";
   if (process == nullptr) return {"unknown", "not moving", look};
-  if (FindThread(*process, &ThreadStack::holds_gil) != nullptr)
-    return {"gil", "stuck holding the GIL", look};
+  if (FindThread(*process, &ThreadStack::holds_gil) != nullptr) {
+    return {"gil", process->state == 'R' ? "busy, holding the GIL" : "stuck holding the GIL", look};
+  }
   if (!file.empty()) return {"io", "blocked on I/O", check_file};
-  if (process->state == 'D')
+  if (process->state == 'D') {
     return {"io", "blocked in the kernel", "check storage and drivers on " + host + "."};
+  }
   if (process->state == 'R') return {"cpu", "busy on the CPU", look};
   if (process->syscall == "futex") return {"lock", "waiting for a lock or another thread", look};
   if (process->syscall == "sleep") return {"sleep", "sleeping", look};
@@ -152,8 +154,9 @@ void CiteState(Finding& finding, const Digest& rank) {
     finding.evidence.push_back(absl::StrCat("its worker ", worker.pid, " is in state ",
                                             std::string(1, worker.state), BlockedIn(worker)));
   }
-  for (const std::string& unseen : sample->unseen)
+  for (const std::string& unseen : sample->unseen) {
     finding.evidence.push_back("not seen: " + unseen);
+  }
 }
 
 Finding DescribeStall(const Digest& rank) {
@@ -197,8 +200,9 @@ std::vector<Finding> DescribeStalls(const Job& job, const Ranks& stalled, int64_
 Finding DescribeRendezvous(const Job& job, const Ranks& missing, int64_t quiet_ns) {
   Ranks recorded;
   Ranks unrecorded;
-  for (const int32_t rank : missing)
+  for (const int32_t rank : missing) {
     (job.Find(rank) != nullptr ? recorded : unrecorded).push_back(rank);
+  }
   Finding finding;
   if (!recorded.empty()) {
     const Digest& first = *job.Find(recorded.front());
@@ -225,7 +229,7 @@ Finding DescribeRendezvous(const Job& job, const Ranks& missing, int64_t quiet_n
                    " not reached init_process_group, after ", Duration(quiet_ns));
   finding.advice =
       "check that every rank starts, with the same address and world size, and what "
-      "it does before init_process_group.";
+      "it does before init_process_group. --startup-timeout ends such a job.";
   return finding;
 }
 

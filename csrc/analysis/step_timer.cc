@@ -51,6 +51,7 @@ void StepTimer::EndOnHost(uint32_t id, int64_t ordinal, int64_t number) {
 }
 
 void StepTimer::Reached(uint32_t group, const Operation& operation, int64_t at_ns) {
+  if ((operation.flags & kBackground) != 0) return;
   unsampled_ |= at_ns == 0;
   if (at_ns == 0) return;
   const Wait wait{.interval = {at_ns, 0},
@@ -76,7 +77,8 @@ void StepTimer::Finished(const Operation& operation, int64_t at_ns, uint8_t flag
 }
 
 void StepTimer::WaitBegan(const Operation& operation, int64_t at_ns, uint8_t flags) {
-  if (at_ns == 0 || (flags & kSideStream) != 0 || !Overlaps(operation)) return;
+  const bool holds_up_step = (flags & kSideStream) == 0 && (operation.flags & kBackground) == 0;
+  if (at_ns == 0 || !holds_up_step || !Overlaps(operation)) return;
   if (const auto wait = FindLatest(overlapped_, operation); wait != overlapped_.rend()) {
     overlapped_.erase(std::next(wait).base());
   }

@@ -86,8 +86,9 @@ double ExcessIn(const StepTable& table, const SlowRank& slow, int64_t StepSummar
       const StepSummary* cell = table.At(step, rank);
       if (cell != nullptr && rank != slow.rank) peers.push_back(static_cast<double>(cell->*part));
     }
-    if (const StepSummary* cell = table.At(step, slow.rank))
+    if (const StepSummary* cell = table.At(step, slow.rank)) {
       own.push_back(static_cast<double>(cell->*part));
+    }
   }
   return (Median(own) - Median(peers)) / kSecond;
 }
@@ -167,8 +168,9 @@ void AddStragglers(const Job& job, bool only_ongoing, Verdict& verdict) {
     RoleScores& scores = verdict.roles.emplace_back(RoleScores{role.name, {}, comparison.cv});
     for (size_t i = 0; i < role.ranks.size(); ++i) {
       scores.ranks.push_back({role.ranks[i], comparison.own_seconds[i], comparison.z_scores[i]});
-      if (!comparison.z_scores[i])
+      if (!comparison.z_scores[i]) {
         (role.ranks.size() == 1 ? alone : too_short).push_back(role.ranks[i]);
+      }
     }
     for (const SlowRank& slow : comparison.slow) {
       // The monitor cannot know that a short run is nearly over, so it waits for the evidence.
@@ -195,8 +197,9 @@ void AddStragglers(const Job& job, bool only_ongoing, Verdict& verdict) {
 std::vector<Finding> FindStragglers(const OwnTimes& times, const std::vector<std::string>& roles,
                                     double threshold) {
   std::map<std::string, Ranks> members;
-  for (size_t rank = 0; rank < times.ranks; ++rank)
+  for (size_t rank = 0; rank < times.ranks; ++rank) {
     members[roles.at(rank)].push_back(static_cast<int32_t>(rank));
+  }
   std::vector<Finding> findings;
   bool compared = false;
   for (const auto& [role, ranks] : members) {

@@ -87,13 +87,15 @@ Verdict Judge(const Job& job, Scope scope) {
   const bool is_over = RanksWhere(job, [](const Digest& rank) { return !rank.exit; }).empty();
 
   Verdict verdict;
-  verdict.troubled = silence.past_limit() || has_failure || being_stopped ||
-                     has_fate(Fate::kDied) || has_fate(Fate::kStopped) || has_fate(Fate::kTimedOut);
-  if (verdict.troubled) {
+  const bool troubled = silence.past_limit() || has_failure || being_stopped ||
+                        has_fate(Fate::kDied) || has_fate(Fate::kStopped) ||
+                        has_fate(Fate::kTimedOut);
+  if (troubled) {
     Hangs hangs = FindHangs(job, silence, std::move(fates));
     if (!job.has_other_nodes && !being_stopped && !is_over) {
-      if (silence.expired)
+      if (silence.expired) {
         verdict.end = silence.started ? Reason::kHangTimeout : Reason::kStartupTimeout;
+      }
       if (hangs.deadlocked) verdict.end = Reason::kDeadlock;
     }
     verdict.findings = std::move(hangs.findings);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -42,8 +42,9 @@ struct Wait {
   bool certain = false;  // else the rank may be busy with other work meanwhile
 };
 
-// Whether two members can be in the same collective.
-bool Compatible(const Operation& a, const Operation& b);
+// What the members of a collective must agree on: operation, size, root and type.
+using Terms = std::tuple<Op, int64_t, int32_t, uint8_t>;
+Terms TermsOf(const Operation& operation);
 Ranks RanksOf(const std::vector<Arrival>& arrivals);
 
 class WaitGraph {

@@ -126,8 +126,9 @@ std::optional<Frame> UserFrame(const Digest& rank, const Stack& stack) {
   std::optional<Frame> in_library;
   for (const Frame& frame : stack) {
     const auto holds = [&](const std::string& path) { return frame.file.starts_with(path); };
-    if (IsPythonItself(frame) || std::ranges::any_of(rank.identity.framework_paths, holds))
+    if (IsPythonItself(frame) || std::ranges::any_of(rank.identity.framework_paths, holds)) {
       continue;
+    }
     if (!IsInstalled(frame)) return frame;
     if (!in_library) in_library = frame;
   }
@@ -158,8 +159,9 @@ void Locate(Finding& finding, const Digest& rank, const Stack& stack) {
 void LocateByLastCall(Finding& finding, const Digest& rank) {
   const bool in_phase = !rank.phases.empty() && rank.phases.back().kind != PhaseKind::kUser;
   Locate(finding, rank, SiteStack(rank, in_phase ? rank.phases.back().site : rank.last_site));
-  if (finding.location && !in_phase)
+  if (finding.location && !in_phase) {
     finding.at = "after " + finding.at + ", its last recorded call";
+  }
 }
 
 }  // namespace stepwatch

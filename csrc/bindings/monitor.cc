@@ -39,7 +39,6 @@ void BindVerdict(py::module_& module) {
       .value("HANG_TIMEOUT", kHangTimeout)
       .value("STARTUP_TIMEOUT", kStartupTimeout);
   py::class_<Verdict>(module, "Verdict")
-      .def_readonly("troubled", &Verdict::troubled)
       .def_readonly("end", &Verdict::end)
       .def_property_readonly("findings", [](const Verdict& verdict) {
         py::list findings;

@@ -51,8 +51,9 @@ py::list OperationsOf(const Report& report, size_t index) {
   py::list operations;
   for (const GroupState& group : rank.groups) {
     for (const Operation& operation : group.operations) {
-      if (operation.op != Op::kJoin)
+      if (operation.op != Op::kJoin) {
         operations.append(OperationToDict(rank, group.group, operation));
+      }
     }
   }
   return operations;

@@ -72,6 +72,8 @@ void BindGroups(py::module_& module) {
         return Current().DeclareGroup(name, ToBytes(description), ranks, size, is_default);
       },
       py::return_value_policy::reference);
+  module.def("begin_generation",
+             [](uint32_t generation) { Current().BeginGeneration(generation); });
   module.def("name_group", [](GroupCounters* group, const std::string& name) {
     Current().NameGroup(group, name);
   });

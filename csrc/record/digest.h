@@ -46,6 +46,11 @@ struct Operation {
 
   // The size that all members must agree on.
   int64_t agreed_bytes() const { return op == Op::kAllToAll || op == Op::kOther ? 0 : bytes; }
+  // Its caller may be doing something else, and we might not learn even of its finish.
+  bool merely_posted() const {
+    const bool is_silent = (flags & kFinishIsBound) != 0 || IsPointToPoint(op);
+    return open() && is_silent && (flags & kAsync) != 0 && wait != WaitState::kWaiting;
+  }
   bool open() const { return state == OpState::kEnqueued || state == OpState::kReached; }
 };
 static_assert(sizeof(Operation) == 72);

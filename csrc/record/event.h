@@ -57,6 +57,7 @@ enum EventFlag : uint8_t {
   kUntracked = 16,      // its progress on the device is unknown
   kFinishIsBound = 32,  // the finish was seen late, so its time is an upper bound
   kTimedOut = 64,
+  kBackground = 128,  // from a thread that does not run the steps, such as a checkpoint's
 };
 
 inline constexpr int32_t kNoPeer = -1;

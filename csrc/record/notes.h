@@ -73,7 +73,7 @@ struct Raised {
   std::string type;
   std::string message;
   Stack stack;
-  bool uncaught = false;  // else it was only in flight when the process groups were destroyed
+  bool uncaught = false;  // else it was only in flight while the script cleaned up
   STEPWATCH_FIELDS(time_ns, type, message, stack, uncaught)
 };
 

@@ -27,6 +27,9 @@ class EventSink {
   virtual GroupCounters* FindGroup(const char* name, const char* description, const int32_t* ranks,
                                    size_t size) = 0;
 
+  // In a group such as "cpu:gloo,cuda:nccl", each backend orders its operations on its own.
+  virtual GroupCounters* OnSecondBackend(GroupCounters* group, const char* backend) = 0;
+
   // Fills in the time, kind, group, sequence number and call site.
   virtual OpRef Enqueue(GroupCounters* group, Event event) = 0;
   // Gives the sequence number back.

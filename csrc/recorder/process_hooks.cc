@@ -55,8 +55,9 @@ void InstallProcessHooks(Recorder* recorder, int dump_signal) {
   for (const int signal : {SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGTERM}) {
     struct sigaction action = previous_actions[signal] = ActionFor(signal);
     // A script that handles SIGTERM may well train on.
-    if (action.sa_handler == SIG_IGN || (signal == SIGTERM && action.sa_handler != SIG_DFL))
+    if (action.sa_handler == SIG_IGN || (signal == SIGTERM && action.sa_handler != SIG_DFL)) {
       continue;
+    }
     action.sa_sigaction = OnSignal;
     action.sa_flags |= SA_SIGINFO | SA_ONSTACK;
     sigaction(signal, &action, nullptr);

@@ -79,6 +79,8 @@ void stepwatch_visit_frames(StepwatchFrameVisitor visit, void* context) {
     PyCodeObject* code = code_of(frame);
     if (code == NULL) continue;
     const int line = PyCode_Addr2Line(code, byte_offset(frame));
+    // From 3.13, a specialised constructor call gains a frame with no line.
+    if (line < 0) continue;
     if (!visit(context, text_of(code->co_filename), text_of(code->co_name), line)) return;
     ++depth;
   }

@@ -18,6 +18,10 @@ uint64_t GroupKey(const std::string& name, uint32_t generation, std::span<const 
   return key;
 }
 
+bool IsGiven(const std::string& description) {
+  return !description.empty() && description != "undefined";
+}
+
 }  // namespace
 
 std::atomic<uint32_t>& GroupCounters::For(const Event& event) {
@@ -52,6 +56,7 @@ void Recorder::InferStep() {
 }
 
 void Recorder::AppendStepEnd(uint32_t site) {
+  if (OnBackgroundThread()) stepping_thread_ = pthread_self();
   const bool on_device = adapter() != nullptr && adapter_->HasDevice();
   const uint32_t id = Append({.value = step_number_++,
                               .site = site,
@@ -99,27 +104,42 @@ void Recorder::Add(const Note& note) {
   if (active()) ring_.Add(note);
 }
 
+void Recorder::BeginGeneration(uint32_t generation) {
+  const std::lock_guard lock(groups_mutex_);
+  generation_ = generation;
+  groups_by_name_.clear();
+}
+
+GroupCounters* Recorder::Define(Group group, size_t size) {
+  group.id = static_cast<uint32_t>(groups_.size() + 1);
+  Add(group);
+  return &groups_.emplace_back(std::move(group), size);
+}
+
 GroupCounters* Recorder::DeclareGroup(const std::string& name, const std::string& description,
                                       std::span<const int32_t> ranks, size_t size,
                                       bool is_default) {
   const std::lock_guard lock(groups_mutex_);
-  if (is_default) {
-    ++generation_;
-    groups_by_name_.clear();
-  }
-  const auto id = static_cast<uint32_t>(groups_.size() + 1);
-  const bool described = !description.empty() && description != "undefined";
-  Add(Group{.id = id,
-            .key = GroupKey(is_default ? "" : name, generation_, ranks),
-            .generation = generation_,
-            .is_default = is_default,
-            .name = is_default  ? "default"
-                    : described ? description
-                                : name,
-            .members = Members::Of(ranks)});
-  GroupCounters* group = &groups_.emplace_back(id, size);
+  const std::string shown = IsGiven(description) ? description : name;
+  GroupCounters* group = Define({.key = GroupKey(is_default ? "" : name, generation_, ranks),
+                                 .generation = generation_,
+                                 .is_default = is_default,
+                                 .name = is_default ? "default" : shown,
+                                 .members = Members::Of(ranks)},
+                                size);
   NameGroup(group, name);
   return group;
+}
+
+GroupCounters* Recorder::OnSecondBackend(GroupCounters* group, const char* backend) {
+  const std::lock_guard lock(groups_mutex_);
+  if (group->on_second_backend == nullptr) {
+    Group twin = group->definition;
+    twin.key = Mix(twin.key);
+    twin.name += std::string(" on ") + backend;
+    group->on_second_backend = Define(std::move(twin), group->size);
+  }
+  return group->on_second_backend;
 }
 
 void Recorder::NameGroup(GroupCounters* group, const std::string& name) {
@@ -145,19 +165,32 @@ GroupCounters* Recorder::FindGroup(const char* name, const char* description, co
 }
 
 OpRef Recorder::BeginJoin(GroupCounters* group) {
-  return {
-      group->id,
-      Append({.site = Site(), .group = group->id, .kind = EventKind::kEnqueued, .op = Op::kJoin})};
+  return {group->definition.id, Append({.site = Site(),
+                                        .group = group->definition.id,
+                                        .kind = EventKind::kEnqueued,
+                                        .op = Op::kJoin})};
+}
+
+// The backward pass of a device runs on threads of torch's own, while the stepping thread waits.
+bool Recorder::OnBackgroundThread() const {
+  if (pthread_self() == stepping_thread_.load(std::memory_order_relaxed)) return false;
+  thread_local const bool runs_backward = [] {
+    char name[16] = {};
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    return std::string_view(name).starts_with("pt_autograd");
+  }();
+  return !runs_backward;
 }
 
 OpRef Recorder::Enqueue(GroupCounters* group, Event event) {
   event.kind = EventKind::kEnqueued;
-  event.group = group->id;
+  event.group = group->definition.id;
   event.site = Site();
+  if (OnBackgroundThread()) event.flags |= kBackground;
   if ((event.flags & kCaptured) == 0) {
     event.seq = group->For(event).fetch_add(1, std::memory_order_relaxed);
   }
-  return {group->id, Append(event)};
+  return {group->definition.id, Append(event)};
 }
 
 void Recorder::Reject(GroupCounters* group, const Event& event, OpRef op) {

@@ -2,6 +2,8 @@
 // because torch's threads call it until the process is gone.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdint>
 #include <deque>
@@ -18,11 +20,14 @@
 namespace stepwatch {
 
 struct GroupCounters {
-  GroupCounters(uint32_t id, size_t size) : id(id), messages(2 * (size + 1)) {}
+  GroupCounters(Group group, size_t size)
+      : definition(std::move(group)), size(size), messages(2 * (size + 1)) {}
 
   std::atomic<uint32_t>& For(const Event& event);
 
-  const uint32_t id;
+  const Group definition;
+  const size_t size;
+  GroupCounters* on_second_backend = nullptr;
   std::atomic<uint32_t> collectives = 1;  // number 0 is the group's creation
   std::vector<std::atomic<uint32_t>> messages;
 };
@@ -50,7 +55,9 @@ class Recorder final : public EventSink {
   void Leave() { Append({.kind = EventKind::kLeft}); }
   void Add(const Note& note);
 
-  // `ranks` is empty if the members are unknown. The default group begins a new generation.
+  // Call before declaring a default group. `generation` must be the same on all ranks.
+  void BeginGeneration(uint32_t generation);
+  // `ranks` is empty if the members are unknown.
   GroupCounters* DeclareGroup(const std::string& name, const std::string& description,
                               std::span<const int32_t> ranks, size_t size, bool is_default);
   // torch names the default group only after the rendezvous.
@@ -67,6 +74,7 @@ class Recorder final : public EventSink {
   bool active() const override { return active_.load(std::memory_order_relaxed); }
   GroupCounters* FindGroup(const char* name, const char* description, const int32_t* ranks,
                            size_t size) override;
+  GroupCounters* OnSecondBackend(GroupCounters* group, const char* backend) override;
   OpRef Enqueue(GroupCounters* group, Event event) override;
   void Reject(GroupCounters* group, const Event& event, OpRef op) override;
   void FollowUp(EventKind kind, OpRef op, uint8_t flags, int64_t device_ns) override;
@@ -76,12 +84,15 @@ class Recorder final : public EventSink {
  private:
   uint32_t Site() { return active() ? sites_.Current() : 0; }
   void AppendStepEnd(uint32_t site);
+  GroupCounters* Define(Group group, size_t size);
+  bool OnBackgroundThread() const;
 
   const int32_t world_size_;
   RingWriter ring_;
   CallSites sites_;
   std::atomic<bool> active_ = true;
   Adapter* adapter_ = nullptr;
+  std::atomic<pthread_t> stepping_thread_ = pthread_self();
 
   int64_t step_number_ = 0;
   int step_depth_ = 0;

@@ -104,8 +104,9 @@ std::optional<ProcessStat> ProcFs::Stat(int32_t pid) const {
   ProcessStat stat{.state = fields[kState].front(),
                    .parent = Parse<int32_t>(fields[kParent]).value_or(0),
                    .start_ticks = Parse<uint64_t>(fields[kStartTime]).value_or(0)};
-  if (stat.state == 'Z' && fields.size() > kExitCode)
+  if (stat.state == 'Z' && fields.size() > kExitCode) {
     stat.wait_status = Parse<int>(fields[kExitCode]);
+  }
   return stat;
 }
 
@@ -158,8 +159,9 @@ fs::path ProcFs::OomCounterOf(int32_t pid) const {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
     const fs::path group = fs::path(fields[2]).relative_path();
-    if (fields[1] == "memory")
+    if (fields[1] == "memory") {
       candidates.push_back(mount / "memory" / group / "memory.oom_control");
+    }
     if (fields[1].empty()) candidates.push_back(mount / group / "memory.events");
   }
   const auto counts = std::ranges::find_if(

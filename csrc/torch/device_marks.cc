@@ -92,8 +92,9 @@ void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed) {
 
 void DeviceMarks::Stop() {
   stopping_ = true;
-  for (int waits = 0; waits < 200 && !stopped_; ++waits)
+  for (int waits = 0; waits < 200 && !stopped_; ++waits) {
     std::this_thread::sleep_for(kPollInterval / 4);
+  }
 }
 
 void DeviceMarks::PollUntilStopped() {

@@ -37,8 +37,9 @@ bool IsCapturing(const c10::Stream& stream) { return AskWhetherCapturing(stream)
 void LetThisThreadQueryDuringCapture(c10::Device device) {
   if (!device.is_cuda()) return;
   int mode = kCaptureModeRelaxed;
-  if (auto* exchange = DriverFunction<int(int*)>("cuThreadExchangeStreamCaptureMode"))
+  if (auto* exchange = DriverFunction<int(int*)>("cuThreadExchangeStreamCaptureMode")) {
     exchange(&mode);
+  }
 }
 
 }  // namespace stepwatch

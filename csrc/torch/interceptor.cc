@@ -122,10 +122,12 @@ WorkPointer EndBatch(WorkPointer work) {
   static FutureSource results;
   Batch ended = std::exchange(batch, {});
   if (ended.ops.empty()) return nullptr;
-  if (work)
+  if (work) {
     return FollowOnDevice(std::move(work), *ended.marks, std::move(ended.ops), true, results);
-  for (const OpRef op : ended.ops)
+  }
+  for (const OpRef op : ended.ops) {
     ended.marks->Mark(EventKind::kFinished, op, ended.marks->StreamFlags());
+  }
   return nullptr;
 }
 

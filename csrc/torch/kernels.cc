@@ -126,8 +126,9 @@ void RegisterKernels() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto handle =
         name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (const auto schema = handle ? OpSchema::Of(handle->schema()) : std::nullopt)
+    if (const auto schema = handle ? OpSchema::Of(handle->schema()) : std::nullopt) {
       Register(*c10d, *handle, *schema);
+    }
   }
 
   // Operators carry a Work from Python to here with no need to match torch's pybind11.

@@ -13,22 +13,33 @@ struct CachedGroup {
   KnownGroup known;
 };
 
-std::vector<int32_t> GlobalRanks(c10d::Backend& backend) {
+// Third-party backends leave many methods to a base class that throws.
+template <class Result, class Ask>
+Result OrDefault(Ask ask) {
   try {
-    const std::vector<uint64_t> ranks = backend.getBackendOptions()->global_ranks_in_group;
-    return {ranks.begin(), ranks.end()};
-  } catch (const c10::Error&) {
-    return {};  // this backend has no options
+    return ask();
+  } catch (const std::exception&) {
+    return {};
   }
 }
 
 KnownGroup Introduce(EventSink& sink, c10d::ProcessGroup& group, c10::DeviceType device_type) {
   const c10::intrusive_ptr<c10d::Backend> backend = group.getBackend(device_type);
-  const std::vector<int32_t> ranks = GlobalRanks(*backend);
   const auto size = static_cast<size_t>(backend->getSize());
-  return {sink.FindGroup(group.getGroupName().c_str(), group.getGroupDesc().c_str(),
-                         ranks.size() == size ? ranks.data() : nullptr, size),
-          device_type != c10::DeviceType::CPU && backend->getBackendName() != "gloo"};
+  const auto ranks = OrDefault<std::vector<int32_t>>([&] {
+    const auto options = backend->getBackendOptions();
+    if (!options) return std::vector<int32_t>();
+    return std::vector<int32_t>(options->global_ranks_in_group.begin(),
+                                options->global_ranks_in_group.end());
+  });
+  const auto backend_name = OrDefault<std::string>([&] { return backend->getBackendName(); });
+  GroupCounters* counters =
+      sink.FindGroup(group.getGroupName().c_str(), group.getGroupDesc().c_str(),
+                     ranks.size() == size ? ranks.data() : nullptr, size);
+  if (OrDefault<bool>([&] { return group.getDefaultBackend() != backend; })) {
+    counters = sink.OnSecondBackend(counters, backend_name.c_str());
+  }
+  return {counters, device_type != c10::DeviceType::CPU && backend_name != "gloo"};
 }
 
 }  // namespace

@@ -44,8 +44,9 @@ bool WatchedWork::wait(std::chrono::milliseconds timeout) {
   try {
     result = inner_->wait(timeout);
   } catch (const std::exception& error) {
-    for (const OpRef op : ops_)
+    for (const OpRef op : ops_) {
       sink_.FollowUp(EventKind::kFailed, op, FailureFlags(error.what()), 0);
+    }
     throw;
   }
   if (is_first) Note(EventKind::kWaitEnded);
@@ -75,8 +76,9 @@ std::chrono::milliseconds WatchedWork::getTimeout() const {
 // On a device, wait() makes the current stream wait, so that is where the marks go.
 void WatchedWork::Note(EventKind kind) {
   const uint8_t flags = marks_ != nullptr ? marks_->StreamFlags() : 0;
-  for (const OpRef op : ops_)
+  for (const OpRef op : ops_) {
     marks_ != nullptr ? marks_->Mark(kind, op, flags) : sink_.FollowUp(kind, op, 0, 0);
+  }
 }
 
 // torch has registered this wrapper, while the backend's wait() unregisters only its own Work.

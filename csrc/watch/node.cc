@@ -148,8 +148,9 @@ std::vector<int> Node::WakeDescriptors() const {
 
 std::vector<Chunk> Node::Snapshot() const {
   std::vector<Chunk> chunks = {{.body = limits_}};
-  for (const auto& [id, time] : detection_times_)
+  for (const auto& [id, time] : detection_times_) {
     chunks.push_back({.body = Announcement{id, time}});
+  }
   for (const auto& [number, rank] : ranks_) chunks.push_back({number, rank.digester.digest()});
   return chunks;
 }
@@ -157,8 +158,9 @@ std::vector<Chunk> Node::Snapshot() const {
 bool Node::Flush(std::chrono::nanoseconds patience) {
   if (ranks_.empty()) return true;
   if (!journal_.HasSegment()) journal_.BeginSegment(Snapshot());
-  for (const auto& [number, rank] : ranks_)
+  for (const auto& [number, rank] : ranks_) {
     journal_.Append({number, Note(rank.digester.digest().tick)});
+  }
   return journal_.Flush(patience);
 }
 

@@ -154,8 +154,9 @@ Job JobOf(const std::vector<const Digest*>& digests, const Limits& limits) {
 
 void StampDetectionTimes(Verdict& verdict, const DetectionTimes& times) {
   for (Finding& finding : verdict.findings) {
-    if (const auto time = times.find(finding.id); time != times.end())
+    if (const auto time = times.find(finding.id); time != times.end()) {
       finding.detected_at = time->second;
+    }
   }
 }
 

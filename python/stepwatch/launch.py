@@ -39,17 +39,20 @@ class Launch:
     key: str  # equal on all its nodes
     node: str  # safe as a file name
     is_only_node: bool
+    pid_namespace: int
 
     @classmethod
     def of(cls, environment: Mapping[str, str], world_size: int) -> "Launch":
         facts = [world_size, *(environment.get(name) for name in _LAUNCH_VARIABLES)]
-        node = _file_name(f"{socket.gethostname()}-{environment.get('GROUP_RANK', 0)}")
+        # Ranks in separate containers cannot see each other's processes, so each needs a monitor.
+        container = Path("/proc/self/ns/pid").stat().st_ino
+        node = _file_name(f"{socket.gethostname()}-{environment.get('GROUP_RANK', container)}")
         if local_size := environment.get("LOCAL_WORLD_SIZE"):
             is_only_node = local_size == str(world_size)
         else:
             is_local = environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
             is_only_node = world_size == 1 or is_local or environment.get("SLURM_NNODES") == "1"
-        return cls(digest_of(facts), node, is_only_node)
+        return cls(digest_of(facts), node, is_only_node, container)
 
 
 def place_from_environment() -> Place | None:

@@ -67,7 +67,7 @@ class SimulatedRank {
     const bool is_message = IsPointToPoint(spec.op);
     uint32_t& count =
         counts_[{spec.group, is_message ? spec.peer : 0, is_message ? spec.op : Op{}}];
-    const uint32_t seq = spec.op == Op::kJoin ? 0 : ++count;
+    const uint32_t seq = spec.op == Op::kJoin ? 0 : count++ + !is_message;
     return {spec.group, Emit({.value = spec.bytes,
                               .seq = seq,
                               .site = static_cast<uint32_t>(spec.line),
@@ -184,8 +184,9 @@ inline std::string Gist(const Verdict& verdict) {
   std::string gist;
   for (const Finding& finding : verdict.findings) {
     gist += (gist.empty() ? "" : "; ") + finding.kind + "/" + finding.cause + "[";
-    for (const int32_t rank : finding.ranks)
+    for (const int32_t rank : finding.ranks) {
       gist += (gist.back() == '[' ? "" : ",") + std::to_string(rank);
+    }
     gist += "]";
   }
   return gist;

@@ -11,6 +11,7 @@ from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers "fake")
 
 import stepwatch
 
@@ -45,6 +46,12 @@ if rank == 0:
     except (RuntimeError, ValueError):
         print("refused")
 dist.all_reduce(torch.eye(2).to_sparse(), group=plain)
+
+dist.all_reduce(torch.ones(1), group=dist.new_group(backend="fake"))
+try:
+    raise KeyError("logged, and no cause of death")
+except KeyError:
+    sys.excepthook(*sys.exc_info())
 
 messages = group("messages")
 exchange = [dist.P2POp(op, torch.ones(6), peer, messages) for op in (dist.isend, dist.irecv)]

@@ -1,5 +1,6 @@
 """All-reduces in a loop, with a fault chosen by name on the last rank in step 5."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -18,6 +19,11 @@ steps = int(sys.argv[2]) if len(sys.argv) > 2 else 12
 
 if "INIT_DIR" in os.environ and "INIT_LATE" not in os.environ:
     stepwatch.init(os.environ["INIT_DIR"], hang_timeout="3s")
+if "RETRY" in os.environ and os.environ["RANK"] == "0":
+    with contextlib.suppress(Exception):
+        dist.init_process_group("gloo", "nowhere://", rank=0, world_size=2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
 if "SLURM_PROCID" in os.environ:
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     dist.init_process_group(

@@ -11,9 +11,13 @@ import stepwatch
 
 fake_device.load()
 dist.init_process_group("fakeccl")
+mixed = dist.new_group(backend="cpu:gloo,fake:fakeccl", group_desc="mixed")
 peer = 1 - dist.get_rank()
 tensor = torch.empty(4, device="fake")
 markers = []
+# A mixed group's backends need not agree on the order of their operations.
+for operand in (tensor, torch.ones(1))[:: 1 - 2 * peer]:
+    dist.all_reduce(operand, group=mixed)
 
 for _ in range(int(sys.argv[1])):
     with stepwatch.step():

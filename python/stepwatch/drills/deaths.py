@@ -46,6 +46,20 @@ def exception(job: Job) -> None:
         dist.destroy_process_group()
 
 
+@drill("rank_died", [1], world_size=2, names_line=True)
+def exception_then_barrier(job: Job) -> None:
+    """The clean-up hangs, so the error never surfaces at all."""
+    try:
+        for _ in job.steps():
+            job.compute()
+            if job.is_due(1):
+                job.plant()
+                raise ValueError("a bad sample")
+            dist.all_reduce(job.ones(4))
+    finally:
+        dist.barrier()
+
+
 @drill("preempted", world_size=2)
 def preemption(job: Job) -> None:
     for _ in job.steps(1000):

@@ -50,6 +50,8 @@ class _Groups:
         # False after init_process_group with another rank or size than the launcher's.
         self._ranks_are_global = True
         self._after_rendezvous: _Join | None = None
+        # Not counting one rank's failed tries or private groups, so that all ranks agree on it.
+        self.default_groups_made = 0
 
     def _join_default(self, place: Place) -> _Join | None:
         recorded = self._attach(place)
@@ -61,6 +63,8 @@ class _Groups:
     def declare(
         self, name: str, description: str | None, ranks: Sequence[int], is_default: bool = False
     ) -> _core.Group:
+        if is_default:
+            _core.begin_generation(self.default_groups_made + 1)
         members = list(ranks) if self._ranks_are_global else []
         return _core.declare_group(name, description or "", members, len(ranks), is_default)
 
@@ -87,7 +91,8 @@ class _Groups:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         name, rank, size = given["group_name"], given["group_rank"], given["group_size"]
         join, self._after_rendezvous = self._after_rendezvous, None
-        if not torch.distributed.is_initialized():
+        is_default = not torch.distributed.is_initialized()
+        if is_default:
             # MPI tells the rank and size only afterwards.
             place = Place(rank, size) if size > 0 else launch.place_from_environment()
             if join is None and place is not None:
@@ -101,6 +106,7 @@ class _Groups:
         with join.watching_for_errors():
             result = original(*args, **kwargs)
         join.finish()
+        self.default_groups_made += is_default and self._ranks_are_global
         return result
 
 
@@ -122,6 +128,7 @@ def declare_existing_groups() -> None:
         for group, ranks in c10d._world.pg_group_ranks.items():
             is_default = group is c10d._get_default_group()
             _groups.declare(group.group_name, group.group_desc, list(ranks), is_default)
+        _groups.default_groups_made = 1
 
 
 def _destroy(original: Callable[..., None], group: Any = None) -> None:

@@ -4,6 +4,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d as c10d
 
 from stepwatch import _core, marks
 from stepwatch.hooks import wrap
@@ -20,8 +24,18 @@ def install() -> None:
         error: BaseException,
         trace: TracebackType | None,
     ) -> None:
-        _record(error, uncaught=True)
+        # Python sets this first; a script that calls the hook itself, to log an error, does not.
+        _record(error, uncaught=getattr(sys, "last_value", None) is error)
         original(kind, error, trace)
+
+    # Where scripts end up in `except` and `finally` blocks; torch.multiprocessing.spawn exits too.
+    wrap(sys, "exit")(_noting_exception)
+    torch.distributed.barrier = wrap(c10d, "barrier")(_noting_exception)
+
+
+def _noting_exception(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    record_in_flight()
+    return original(*args, **kwargs)
 
 
 def record_last() -> None:
@@ -30,7 +44,7 @@ def record_last() -> None:
 
 
 def record_in_flight() -> None:
-    """For `finally: destroy_process_group()`, which fails the peers before the error surfaces."""
+    """For clean-up code, which hangs or fails the peers before the error surfaces."""
     _record(sys.exc_info()[1], uncaught=False)
 
 

@@ -33,7 +33,7 @@ class Announcer:
     def greet(self, launch: Launch) -> None:
         policy = "the job is ended only if it is provably deadlocked"
         if self._options.hang_timeout:
-            policy += f", or after {self._options.hang_timeout:g} s without progress"
+            policy += f", or after {self._options.hang_timeout:g} s without progress past step 0"
         if self._options.startup_timeout:
             policy += f", or after {self._options.startup_timeout:g} s without progress at start-up"
         if not launch.is_only_node:

@@ -19,15 +19,15 @@ def end_processes(node: _core.Node) -> None:
     helpers = [
         helper for pid in ranks for helper in _core.descendants(pid) if helper != os.getpid()
     ]
-    _send(ranks, signal.SIGTERM)
+    send(ranks, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE_SECONDS
     while node.running() and time.monotonic() < deadline:
         time.sleep(0.02)
         node.poll()
-    _send([*node.running().values(), *helpers], signal.SIGKILL)
+    send([*node.running().values(), *helpers], signal.SIGKILL)
 
 
-def _send(pids: Iterable[int], number: int) -> None:
+def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, number)

@@ -72,6 +72,10 @@ class Prober:
 
         self._run(inspect, self._looks, _STATES_SECONDS)
 
+    def frozen_pids(self) -> list[int]:
+        looks = (look for rank, look in self._looks.items() if rank in self._node.running())
+        return [look.pid for look in looks if look.process and look.process.is_stopped]
+
     def sample_stacks(self, ranks: list[int], may_disturb: bool) -> None:
         """Only a job that is being ended may be paused or signalled."""
         chosen = [rank for rank in ranks if rank in self._looks][:_MOST_RANKS]

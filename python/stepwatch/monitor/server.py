@@ -31,9 +31,20 @@ class Server:
         self._told_to_finish = False
 
     def serve(self) -> None:
+        try:
+            self._tick_until_over()
+        finally:
+            self._listener.close()
+            self._watch.finish()
+
+    def _tick_until_over(self) -> None:
         while not self._is_over():
             poller = select.poll()
-            for fd in (self._listener.fileno(), *self._clients, *self._watch.wake_descriptors()):
+            for fd in (
+                self._listener.fileno(),
+                *self._clients,
+                *self._watch.node.wake_descriptors(),
+            ):
                 poller.register(fd, select.POLLIN)
             wait_seconds = 0.005 if self._awaiting_flush else _TICK_SECONDS
             for fd, _ in poller.poll(1000 * wait_seconds):
@@ -45,8 +56,6 @@ class Server:
             if not self._watch.node.is_writing():
                 while self._awaiting_flush:
                     self._reply(*self._awaiting_flush.pop(), {})
-        self._listener.close()
-        self._watch.finish()
 
     def _is_over(self) -> bool:
         if self._told_to_finish or not self._had_client:

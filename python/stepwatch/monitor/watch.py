@@ -1,12 +1,13 @@
 """Carries out what the analysis decides: look closer, flush, speak, and end the job."""
 
+import signal
 import time
 from datetime import timedelta
 
 from stepwatch import _core
 from stepwatch.launch import Launch
 from stepwatch.monitor.announcer import Announcer
-from stepwatch.monitor.ending import end_processes
+from stepwatch.monitor.ending import end_processes, send
 from stepwatch.monitor.probe import Prober
 from stepwatch.options import Options
 from stepwatch.report.model import Finding
@@ -37,9 +38,6 @@ class Watch:
         self._investigated: set[str] = set()
         self._investigated_at = self._flushed_at = self._judged_at = -_LOOK_AGAIN_SECONDS
 
-    def wake_descriptors(self) -> list[int]:
-        return self.node.wake_descriptors()
-
     def tick(self) -> None:
         self._poll()
         now = time.monotonic()
@@ -55,17 +53,20 @@ class Watch:
         self._poll()
         self.node.flush(_AT_ONCE)
 
-    def secure_evidence(self, reason: _core.Reason, signal: int = 0) -> None:
+    def secure_evidence(self, reason: _core.Reason, signal_number: int = 0) -> None:
         """The ranks are about to be signalled: take a last look, and make the record durable."""
         if self._stopping:
             return
         self._stopping = True
         self._poll()
-        self.node.tear_down(reason, signal)
+        self.node.tear_down(reason, signal_number)
         # A job that is told to stop may still save, so only a failed one is disturbed.
         self._investigate(may_disturb=reason != _core.Reason.LAUNCHER_SIGNALLED)
         self._stamp(self._findings())
         self._announcer.report_durability(self.node.flush(_DURABLE_WITHIN))
+        if reason == _core.Reason.LAUNCHER_SAW_FAILURE:
+            # They cannot take the launcher's SIGTERM, and it would wait 30 s for them.
+            send(self.prober.frozen_pids(), signal.SIGKILL)
 
     def finish(self) -> None:
         self._poll()
@@ -111,8 +112,6 @@ class Watch:
             self.flush()
 
     def _investigate(self, may_disturb: bool) -> None:
-        if not any(finding.kind in _STANDSTILLS for finding in self._findings()):
-            return
         # A frozen rank can pass for one that waits, so all are looked at before any is chosen.
         self.prober.sample_states()
         stalls = [f for f in self._findings() if f.kind in ("rank_stalled", "rendezvous_hang")]

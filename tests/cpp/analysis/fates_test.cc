@@ -21,6 +21,12 @@ TEST_F(Fates, VictimsAndSlowRanksAreNotBlamedForADeath) {
   EXPECT_EQ(Gist(job.Judge()), "rank_died/killed[1]");
 }
 
+TEST_F(Fates, AFrozenRankIsNamedBesideADeath) {
+  job[1].Add(Sample{.time_ns = job[1].now_ns, .process = {.state = 'T'}});
+  job[2].DieOf(SIGSEGV);
+  EXPECT_EQ(Gist(job.Judge()), "rank_stalled/frozen[1]; rank_died/crash[2]");
+}
+
 TEST_F(Fates, AnOomKillIsNamed) {
   job[1].Add(Exit{job[1].now_ns, true, 0, SIGKILL, true});
   EXPECT_EQ(Gist(job.Judge()), "rank_died/oom[1]");
@@ -85,6 +91,22 @@ TEST_F(Fates, ARefusedCallIsTheCallersOwnError) {
   job[1].Add(Raised{job[1].now_ns, "RuntimeError", "invalid root rank", {}, true});
   job[0].FailIn(job[0].Enter());
   EXPECT_EQ(Gist(job.Judge()), "rank_died/exception[1]");
+}
+
+TEST_F(Fates, AnErrorInOneRanksCollectiveAloneIsItsOwn) {
+  job[1].FailIn(job[1].Enter());
+  for (const int32_t rank : {0, 2}) {
+    job[rank].Enter();
+    job[rank].Add(Teardown{job[rank].now_ns, Reason::kLauncherSawFailure});
+  }
+  EXPECT_EQ(Gist(job.Judge()), "rank_died/exception[1]");
+}
+
+TEST_F(Fates, AMessageThatWasNeverWaitedForExcusesNoDeath) {
+  job[1].Enter({.op = Op::kSend, .peer = 0, .flags = kAsync | kFinishIsBound});
+  job.Pass(5 * kSecond);
+  job[1].DieOf(SIGABRT);
+  EXPECT_EQ(Gist(job.Judge()), "rank_died/crash[1]");
 }
 
 TEST_F(Fates, ABrokenConnectionAmongLiveRanksBlamesNone) {

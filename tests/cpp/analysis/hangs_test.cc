@@ -135,8 +135,9 @@ TEST(Stalls, TheRootIsFoundThroughAnyNumberOfGroups) {
       std::vector<int32_t> row(width);
       std::iota(row.begin(), row.end(), rank - rank % width);
       std::vector<int32_t> column;
-      for (int32_t other = rank % width; other < width * height; other += width)
+      for (int32_t other = rank % width; other < width * height; other += width) {
         column.push_back(other);
+      }
       const uint32_t tp = job[rank].AddGroup("tp", row);
       const uint32_t dp = job[rank].AddGroup("dp", column);
       if (rank == culprit) continue;
@@ -208,6 +209,53 @@ TEST(Deadlock, AGroupWithCapturedOperationsOnlyWarns) {
   const Verdict verdict = job.JudgeAfter(60);
   EXPECT_THAT(Gist(verdict), HasSubstr("collective_mismatch"));
   EXPECT_FALSE(verdict.end);
+}
+
+TEST(Deadlock, ACycleThroughABackgroundThreadOnlyWarns) {
+  SimulatedJob job(2);
+  job.Train(20);
+  const uint32_t saving = job[0].AddGroup("saving", {0, 1});
+  job[1].AddGroup("saving", {0, 1});
+  job[0].Enter();
+  job[1].Enter({.group = saving, .flags = kBackground});
+  EXPECT_FALSE(job.JudgeAfter(60).end);
+  job[1].BeginPhase(PhaseKind::kData);
+  EXPECT_EQ(Gist(job.Judge()), "rank_stalled/data[1]");
+}
+
+TEST(Deadlock, AGroupThatMembersKnowByDifferentNamesIsNoCycle) {
+  SimulatedJob job(2);
+  for (const int32_t rank : {0, 1}) {
+    const uint32_t group = job[rank].AddGroup(rank == 0 ? "one" : "other", {0, 1});
+    job[rank].Run({.group = group});
+    job[rank].Enter({.group = group});
+  }
+  const Verdict verdict = job.JudgeAfter(60);
+  EXPECT_EQ(Gist(verdict), "rank_stalled/unknown[]");
+  EXPECT_FALSE(verdict.end);
+}
+
+TEST(Deadlock, AReceiveFromAnyRankDoesNotMakeLaterMessagesMismatch) {
+  SimulatedJob job(2);
+  job[0].Run({.op = Op::kSend, .bytes = 999, .peer = 1});
+  job[1].Run({.op = Op::kRecv, .bytes = 999});
+  job[1].BlockIn(Op::kRecv, 0);
+  const Verdict verdict = job.JudgeAfter(60);
+  EXPECT_EQ(Gist(verdict), "rank_stalled/unknown[0]");
+  EXPECT_FALSE(verdict.end);
+}
+
+TEST(Device, AStageThatPostedAReceiveAndThenStalledIsNoCycle) {
+  SimulatedJob job(2);
+  job.Train(20);
+  for (const int32_t rank : {0, 1}) {
+    job[rank].Run({.op = Op::kRecv, .peer = 1 - rank});
+    const SimulatedRank::Ref op =
+        job[rank].Enter({.op = Op::kRecv, .peer = 1 - rank, .flags = kOnDevice | kAsync});
+    job[rank].FollowUp(EventKind::kReached, op);
+    if (rank == 0) job[rank].FollowUp(EventKind::kWaitBegan, op);
+  }
+  EXPECT_EQ(Gist(job.JudgeAfter(11)), "rank_stalled/unknown[1]");
 }
 
 TEST(Device, EnqueuedIsNotReached) {

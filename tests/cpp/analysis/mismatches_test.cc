@@ -30,6 +30,28 @@ TEST(Mismatch, BetweenTwoRanksTheUnfamiliarSizeIsToBlame) {
   EXPECT_EQ(verdict.end, Teardown::Reason::kDeadlock);
 }
 
+// Rank 1 leaves out the barrier that ends every fifth step, at its `nth` turn.
+Verdict SkipPeriodicBarrier(int nth) {
+  SimulatedJob job(2);
+  for (int turn = 1; turn <= nth; ++turn) {
+    job.Train(4);
+    for (SimulatedRank& rank : job) {
+      if (turn < nth) rank.Run({.op = Op::kBarrier, .line = 30});
+    }
+    if (turn < nth) job.Train(1);
+  }
+  job[0].Enter({.op = Op::kBarrier, .line = 30});
+  job[1].Enter();
+  return job.JudgeAfter(11);
+}
+
+TEST(Mismatch, SkippingAPeriodicCallBreaksAHabitOnceThePeriodIsKnown) {
+  EXPECT_EQ(Gist(SkipPeriodicBarrier(4)), "collective_mismatch/operation[1]");
+  const Verdict first_time = SkipPeriodicBarrier(1);
+  ASSERT_EQ(Gist(first_time), "collective_mismatch/operation[0]");
+  EXPECT_EQ(first_time.findings[0].suspects, Ranks({1}));
+}
+
 TEST(Mismatch, WithNothingToGoByBothAreNamedAndItSaysSo) {
   SimulatedJob job(2);
   job[0].Enter();
@@ -37,6 +59,18 @@ TEST(Mismatch, WithNothingToGoByBothAreNamedAndItSaysSo) {
   const Verdict verdict = job.JudgeAfter(11);
   ASSERT_EQ(Gist(verdict), "collective_mismatch/operation[0,1]");
   EXPECT_THAT(verdict.findings[0].evidence, Contains(HasSubstr("no majority")));
+}
+
+TEST(Mismatch, TypesDifferEvenWhereTheTensorsAreEmpty) {
+  SimulatedJob job(3);
+  for (const int32_t rank : {0, 1, 2}) {
+    job[rank].Emit({.seq = 1,
+                    .group = kWorld,
+                    .kind = EventKind::kEnqueued,
+                    .op = Op::kAllReduce,
+                    .dtype = rank == 1});
+  }
+  EXPECT_EQ(Gist(job.JudgeAfter(11)), "collective_mismatch/dtype[1]");
 }
 
 TEST(Mismatch, OtherCallSitesAndUnevenAllToAllAreLegal) {
@@ -88,12 +122,14 @@ TEST(Mismatch, ASlipIsTracedBackToItsRankAndStep) {
       int issued = 0;
       for (int step = 0; step < steps && issued <= paired; ++step) {
         const int count = per_step + (number == culprit && step == slip_step ? slip : 0);
-        for (int i = 0; i < count && issued <= paired; ++i)
+        for (int i = 0; i < count && issued <= paired; ++i) {
           issued++ < paired ? rank.Run() : void(rank.Enter());
+        }
         if (issued <= paired) rank.EndStep();
       }
-      if (issued <= paired)
+      if (issued <= paired) {
         ends_in_barrier ? void(rank.Enter({.op = Op::kBarrier, .line = 50})) : rank.Finish();
+      }
     }
     const Verdict verdict = job.JudgeAfter(11);
     SCOPED_TRACE(testing::Message() << "trial " << trial << ": " << Gist(verdict));

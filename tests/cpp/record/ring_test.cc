@@ -10,8 +10,9 @@ namespace {
 TEST(Ring, AnOverrunLosesOnlyTheOldestEventsAndShowsTheGap) {
   RingWriter writer;
   RingReader reader(writer.fd());
-  for (uint64_t i = 0; i < RingMemory::kSlots + 10; ++i)
+  for (uint64_t i = 0; i < RingMemory::kSlots + 10; ++i) {
     writer.Append({.value = static_cast<int64_t>(i)});
+  }
   const std::vector<EventRun> runs = reader.Drain(false).runs;
   ASSERT_EQ(runs.size(), 1);
   EXPECT_EQ(runs[0].first_index, 10);
@@ -28,8 +29,9 @@ TEST(Ring, RacingWritersNeverYieldATornOrReorderedEvent) {
   threads.reserve(3);
   for (uint32_t thread = 0; thread < 3; ++thread) {
     threads.emplace_back([&, thread] {
-      for (int64_t i = 1; i <= kEach; ++i)
+      for (int64_t i = 1; i <= kEach; ++i) {
         writer.Append({.time_ns = -i, .value = i, .group = thread});
+      }
       ++finished;
     });
   }

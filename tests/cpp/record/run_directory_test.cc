@@ -18,8 +18,9 @@ TEST(Attempts, RacingNodesOfOneLaunchAgree) {
       claims.push_back(
           std::async(std::launch::async, ClaimAttempt, run.path(), std::to_string(launch), node));
     }
-    for (auto& claim : claims)
+    for (auto& claim : claims) {
       EXPECT_EQ(claim.get().filename(), "attempt-" + std::to_string(launch));
+    }
   }
 }
 
@@ -34,8 +35,9 @@ TEST(Attempts, ALaunchThatLooksTheSameOverwritesNothing) {
 
 TEST(Segments, AreOrderedByNumberWhateverTheCase) {
   const TemporaryFolder attempt;
-  for (const char* name : {"n.10000.swr", "n.9999.SWR", "._n.0001.swr", "notes.txt"})
+  for (const char* name : {"n.10000.swr", "n.9999.SWR", "._n.0001.swr", "notes.txt"}) {
     attempt.Write(name, "");
+  }
   EXPECT_THAT(ListSegments(attempt.path()),
               testing::ElementsAre(
                   testing::Pair("n", testing::ElementsAre(attempt.path() / "n.9999.SWR",

@@ -83,8 +83,9 @@ TEST_F(RecordedNode, DamageAnywhereIsNotedAndNeverMovesTheBlame) {
     run.Write(kFirstFile, bytes);
     try {
       const Verdict verdict = ReadReport(run.path(), {}).verdict;
-      for (const Finding& finding : verdict.findings)
+      for (const Finding& finding : verdict.findings) {
         ASSERT_THAT(finding.ranks, testing::Each(1)) << trial;
+      }
       ASSERT_THAT(verdict.notes, Contains(HasSubstr("node.0001.swr is"))) << trial;
       ASSERT_TRUE(is_cut || Gist(verdict) == "rank_stalled/unknown[1]") << trial;
     } catch (const UnreadableRecord&) {

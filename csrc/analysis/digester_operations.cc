@@ -1,0 +1,164 @@
+// The part of the first stage that follows operations, from enqueued to finished.
+
+#include <algorithm>
+
+#include "analysis/digester.h"
+
+namespace stepwatch {
+namespace {
+
+constexpr size_t kPartnersKept = 64;
+constexpr size_t kOpenOperationsKept = 4096;
+
+// Drops the oldest closed operations. Open ones go only when there are too many to be real.
+void Trim(GroupState& group, size_t group_count) {
+  const size_t kept = std::clamp<size_t>(4096 / group_count, 2, 32);
+  std::vector<Operation>& operations = group.operations;
+  if (operations.size() < 2 * kept || operations.size() % kept != 0) return;
+  const auto recent = operations.end() - static_cast<ptrdiff_t>(kept);
+  const bool flooded = operations.size() > kOpenOperationsKept;
+  const auto is_old = [&](const Operation& operation) {
+    if (operation.state == OpState::kFailed) return flooded;
+    // A message that nobody waits for stays open for ever.
+    return !operation.open() || (flooded && operation.merely_posted());
+  };
+  operations.erase(std::remove_if(operations.begin(), recent, is_old), recent);
+  // The oldest show where the device is, so a host that runs far ahead loses the newer ones.
+  if (operations.size() > kOpenOperationsKept) {
+    operations.erase(operations.begin() + kOpenOperationsKept / 2,
+                     operations.end() - static_cast<ptrdiff_t>(kept));
+    group.has_unseen_work = true;
+  }
+}
+
+}  // namespace
+
+void Digester::Enqueue(const Event& event, uint32_t id) {
+  GroupState* group = ById(digest_.groups, event.group);
+  if (group == nullptr) return;
+  Progress(event.time_ns);
+  digest_.left_ns = 0;
+  digest_.generation = std::max(digest_.generation, group->group.generation);
+  group->missed_events = false;
+  group->has_unseen_work |= (event.flags & (kCaptured | kUntracked)) != 0;
+  if ((event.flags & kCaptured) != 0) return;
+
+  const bool on_host = (event.flags & kOnDevice) == 0;
+  const Operation operation{
+      .step = digest_.step_number,
+      .bytes = event.value,
+      .enqueued_ns = event.time_ns,
+      .reached_ns = on_host ? event.time_ns : 0,
+      .id = id,
+      .seq = event.seq,
+      .site = event.site,
+      .peer = event.peer == kNoPeer ? kNoPeer : group->group.members.At(event.peer),
+      .tag = event.tag,
+      .op = event.op,
+      .dtype = event.dtype,
+      .flags = event.flags,
+      .state = on_host ? OpState::kReached : OpState::kEnqueued};
+  Trim(*group, digest_.groups.size());
+  group->operations.push_back(operation);
+
+  std::vector<int32_t>& partners = digest_.partners;
+  if (!IsPointToPoint(event.op)) {
+    group->next_seq = event.seq + 1;
+  } else if (partners.size() < kPartnersKept && std::ranges::count(partners, operation.peer) == 0) {
+    partners.push_back(operation.peer);
+  }
+  if (event.op == Op::kJoin || (event.flags & kBackground) != 0) return;
+  Depart(habits_.Observe(
+      {.group = event.group, .site = event.site, .peer = operation.peer, .op = event.op}));
+  timer_.Enqueued(event.op, group->group.members.size());
+  if (on_host) timer_.Reached(event.group, operation, event.time_ns);
+}
+
+void Digester::FollowUp(const Event& event) {
+  GroupState* group = ById(digest_.groups, event.group);
+  if (group == nullptr) return;
+  std::vector<Operation>& operations = group->operations;
+  const auto found = std::find_if(operations.rbegin(), operations.rend(),
+                                  [&](const Operation& held) { return held.id == event.seq; });
+  if (found == operations.rend()) return;
+  Operation& operation = *found;
+  const int64_t sampled_ns = (operation.flags & kOnDevice) != 0 ? event.value : event.time_ns;
+  const int64_t at_ns = sampled_ns != 0 ? sampled_ns : event.time_ns;
+
+  if ((event.flags & kUntracked) != 0) {
+    group->has_unseen_work = true;
+    if (operation.open()) operation.state = OpState::kUnknown;
+    return;
+  }
+  switch (event.kind) {
+    case EventKind::kReached:
+      operation.flags |= event.flags & kFinishIsBound;
+      if ((operation.flags & kOnDevice) == 0) break;
+      operation.reached_ns = at_ns;
+      if (operation.state == OpState::kEnqueued) operation.state = OpState::kReached;
+      timer_.Reached(event.group, operation, sampled_ns);
+      break;
+    case EventKind::kFinished:
+      timer_.Finished(operation, sampled_ns, event.flags);
+      if (operation.open()) operation.flags |= event.flags & kFinishIsBound;
+      Finish(*group, operation, at_ns);
+      break;
+    case EventKind::kWaitBegan:
+      operation.wait = WaitState::kWaiting;
+      timer_.WaitBegan(operation, sampled_ns, event.flags);
+      break;
+    case EventKind::kWaitEnded:
+      operation.wait = WaitState::kOver;
+      timer_.WaitEnded(operation, sampled_ns);
+      if (operation.open()) operation.flags |= kFinishIsBound;
+      Finish(*group, operation, at_ns);
+      break;
+    case EventKind::kFailed:
+      // An aborted kernel returns, so on a device a failure can follow a finish.
+      if (operation.state == OpState::kFailed) return;
+      operation.state = OpState::kFailed;
+      operation.flags |= event.flags & kTimedOut;
+      operation.finished_ns = event.time_ns;
+      if (digest_.failed_ns == 0) digest_.failed_ns = event.time_ns;
+      return;
+    case EventKind::kRejected:
+      if (!IsPointToPoint(operation.op)) group->next_seq = operation.seq;
+      digest_.operations -= operation.op != Op::kJoin;
+      operations.erase(std::next(found).base());
+      return;
+    default:
+      return;
+  }
+  Progress(event.time_ns);
+}
+
+void Digester::Finish(GroupState& group, Operation& operation, int64_t at_ns) {
+  if (!operation.open()) return;
+  operation.state = OpState::kFinished;
+  operation.finished_ns = at_ns;
+  // A device runs a group's collectives in order, and not all of them report their own finish.
+  if ((operation.flags & kOnDevice) != 0 && !IsPointToPoint(operation.op)) {
+    for (Operation& earlier : std::span(group.operations.data(), &operation)) {
+      if (!earlier.open() || (earlier.flags & kOnDevice) == 0 || IsPointToPoint(earlier.op)) {
+        continue;
+      }
+      earlier.state = OpState::kFinished;
+      earlier.finished_ns = at_ns;
+      earlier.flags |= kFinishIsBound;
+    }
+  }
+  ForgetUnwinding(operation.enqueued_ns);
+  if (operation.enqueued_ns > digest_.failed_ns) ForgetFailures();
+}
+
+// The script caught the error and went on.
+void Digester::ForgetFailures() {
+  if (std::exchange(digest_.failed_ns, 0) == 0) return;
+  for (GroupState& group : digest_.groups) {
+    for (Operation& earlier : group.operations) {
+      if (earlier.state == OpState::kFailed) earlier.state = OpState::kUnknown;
+    }
+  }
+}
+
+}  // namespace stepwatch
