@@ -137,6 +137,10 @@ std::optional<StepSummary> StepTimer::Close(uint32_t id, int64_t at_ns) {
   const Interval span{std::exchange(previous_end_ns_, at_ns), at_ns};
 
   StepStreamMoved(at_ns);
+  // Gloo wakes the waiting thread first, and that may end the step before the finish is recorded.
+  for (Wait& wait : overlapped_) {
+    if (!wait.on_device && wait.interval.end_ns == 0) wait.interval.end_ns = at_ns;
+  }
   std::ranges::copy(LastOfEachRound(), std::back_inserter(blocking_));
   std::vector<Interval> in_collectives;
   std::vector<Interval> in_any;

@@ -74,6 +74,20 @@ TEST(OwnTime, OverlappedBucketsAreNotSummed) {
   }
 }
 
+TEST(OwnTime, AWaitCountsThoughItsFinishIsRecordedAfterTheStep) {
+  SimulatedJob job(2);
+  for (int step = 0; step < 60; ++step) {
+    for (const int32_t rank : {0, 1}) {
+      job[rank].now_ns += (50 + 10 * rank) * kMillisecond;
+      const SimulatedRank::Ref op = job[rank].Enter({.flags = kAsync});
+      job[rank].now_ns += (11 - 10 * rank) * kMillisecond;
+      job[rank].EndStep();
+      job[rank].FollowUp(EventKind::kFinished, op);
+    }
+  }
+  EXPECT_EQ(Gist(job.Judge()), "straggler/compute[1]");
+}
+
 TEST(OwnTime, TimeInTransferDilutesADifferenceInCompute) {
   SimulatedJob job(2);
   for (int step = 0; step < 60; ++step) {
