@@ -77,6 +77,19 @@ def test_training_outlives_its_monitor(job):
     assert "finished step 39" in job.output
 
 
+def test_a_rank_that_cannot_record_is_not_taken_for_a_stuck_one(job):
+    sabotage = "from stepwatch import _core; del _core.create_memory_file"
+    (job.folder / "sitecustomize.py").write_text(sabotage)
+    # The timeout outlasts the import of torch, and the job outlasts the timeout.
+    job.run(
+        "loop.py", "none", "300", ranks=1, options=["--startup-timeout=15"], PYTHONPATH=job.folder
+    )
+    assert job.wait() == [0]
+    assert job.output.count("NOT RECORDING") == 1
+    assert gist(job.report) == []
+    assert any("the recording failed" in note for note in job.report.notes)
+
+
 def test_a_bad_variable_is_reported_and_the_import_succeeds(job):
     job.start(
         sys.executable,

@@ -55,7 +55,7 @@ void AddNotes(const Job& job, std::vector<std::string>& notes) {
        ": the job is still running, or its monitor was killed.");
   note("Some events were lost for ",
        RanksWhere(job, [](const Digest& rank) { return rank.lost_events > 0; }),
-       ": a file is damaged, or the monitor fell behind.");
+       ": a file is damaged, the monitor fell behind, or the recording failed.");
   note("No step was seen on ", RanksWhere(job, [](const Digest& rank) { return rank.steps == 0; }),
        ". Steps come from a torch.optim optimizer, or from stepwatch.step.");
   note("Operations in CUDA graphs, or beyond the device event pool, were not followed on ",

@@ -70,6 +70,7 @@ void BindMonitor(py::module_& module) {
         return std::make_unique<Node>(JournalLocation{run, launch, name}, limits, is_only_node);
       }))
       .def("expect", &Node::Expect)
+      .def("give_up_on", &Node::GiveUpOn)
       .def("attach", &Node::Attach)
       .def("poll", py::overload_cast<>(&Node::Poll))
       .def("report_exit", &Node::ReportExit)

@@ -4,6 +4,7 @@
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <sys/mman.h>
 
 #include "bindings/bindings.h"
 #include "recorder/process_hooks.h"
@@ -103,6 +104,9 @@ void BindRecorder(py::module_& module) {
   });
   module.def("load_adapter",
              [](const std::filesystem::path& path) { Current().LoadAdapter(path); });
+  // conda's Python has no os.memfd_create.
+  module.def("create_memory_file",
+             [](const char* name) { return CheckErrno(memfd_create(name, MFD_CLOEXEC), name); });
   module.def("install_process_hooks",
              [](int dump_signal) { InstallProcessHooks(&Current(), dump_signal); });
   module.def("cuda_initialized", [] {

@@ -51,6 +51,11 @@ bool Node::Attach(const Identity& identity, int ring_fd) {
   return true;
 }
 
+void Node::GiveUpOn(int32_t rank) {
+  has_unrecorded_rank_ = true;
+  if (ranks_.contains(rank)) Add(rank, Tick{.now_ns = MonotonicNs(), .events = 1});  // a gap
+}
+
 void Node::Poll(int32_t number, Rank& rank) {
   const Digest& digest = rank.digester.digest();
   std::optional<Exit> exit;
@@ -122,6 +127,7 @@ Verdict Node::Judge(Scope scope) const {
   for (const auto& [number, rank] : ranks_) digests.push_back(&rank.digester.digest());
   Job job = JobOf(digests, limits_);
   job.has_other_nodes = !is_only_node_ && std::ssize(digests) < job.size();
+  if (has_unrecorded_rank_) job.limits.hang_timeout_ns = job.limits.startup_timeout_ns = 0;
   Verdict verdict = stepwatch::Judge(job, scope);
   StampDetectionTimes(verdict, detection_times_);
   return verdict;

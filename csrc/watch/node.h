@@ -27,6 +27,9 @@ class Node {
   // False if the rank is taken: by a process that still runs, or that has communicated.
   bool Attach(const Identity& identity, int ring_fd);
 
+  // The rank runs on without recording, so its silence means nothing, and no timeout applies.
+  void GiveUpOn(int32_t rank);
+
   void Poll();
   void Add(int32_t rank, const Note& note);
   // The launcher's own word on how its child ended.
@@ -59,6 +62,7 @@ class Node {
   Journal journal_;
   Limits limits_;
   bool is_only_node_;
+  bool has_unrecorded_rank_ = false;
   std::map<int32_t, Rank> ranks_;
   DetectionTimes detection_times_;
 };

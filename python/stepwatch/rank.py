@@ -65,6 +65,7 @@ def _attach(place: Place) -> Place | None:
             _place = place
         except Exception as error:
             say(f"rank {place.rank} is NOT RECORDING, and training goes on: {error}")
+            client.decline(place)
     return _place
 
 
@@ -75,7 +76,7 @@ def _start(place: Place, options: Options) -> None:
     ring = _core.start_recorder(place.world_size, hooks.framework_paths())
     _core.load_adapter(library)
 
-    stack_dumps = os.memfd_create("stepwatch-stacks")
+    stack_dumps = _core.create_memory_file("stepwatch-stacks")
     dump_signal = signal.SIGRTMIN + 5
     if signal.getsignal(dump_signal) == signal.SIG_DFL:
         faulthandler.register(dump_signal, stack_dumps, all_threads=True)

@@ -99,6 +99,13 @@ def attach(
         name = digest_of(name)
 
 
+def decline(place: Place) -> None:
+    """Keep the launcher's monitor from taking a rank that cannot record for one that is stuck."""
+    if name := os.environ.get(ADDRESS_VARIABLE):
+        with contextlib.suppress(OSError, RuntimeError), contextlib.closing(Connection(name)) as to:
+            to.ask("decline", rank=place.rank)
+
+
 def _find_or_start(name: str, options: Options, launch: Launch) -> Connection:
     try:
         listener = channel.listen(name)

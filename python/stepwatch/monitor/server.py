@@ -88,6 +88,7 @@ class Server:
             return
         handlers: dict[str, Callable[[], Message]] = {
             "attach": lambda: self._attach(connection, message, *descriptors),
+            "decline": lambda: self._decline(message),
             "expect": lambda: self._expect(connection, message),
             "stop": lambda: self._stop(message),
             "finish": lambda: self._finish(message),
@@ -114,6 +115,10 @@ class Server:
         else:
             os.close(dumps)
         return {"accepted": accepted, "pid": os.getpid()}
+
+    def _decline(self, message: Message) -> Message:
+        self._watch.node.give_up_on(message["rank"])
+        return {}
 
     def _expect(self, connection: socket.socket, message: Message) -> Message:
         self._launcher = connection
