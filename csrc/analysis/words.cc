@@ -26,8 +26,11 @@ bool IsInstalled(const Frame& frame) {
          absl::StrContains(frame.file, "/dist-packages/");
 }
 
-bool IsPythonItself(const Frame& frame) {
-  return frame.file.starts_with("<frozen ") ||
+// Python's own code, its trampolines (which have no line), and what torch.compile generates.
+bool IsMachinery(const Frame& frame) {
+  return frame.line <= 0 || frame.file.starts_with("<frozen ") ||
+         frame.file.starts_with("<eval_with_key>") ||
+         absl::StrContains(frame.file, "/torchinductor_") ||
          (absl::StrContains(frame.file, "/lib/python3") && !IsInstalled(frame));
 }
 
@@ -126,7 +129,7 @@ std::optional<Frame> UserFrame(const Digest& rank, const Stack& stack) {
   std::optional<Frame> in_library;
   for (const Frame& frame : stack) {
     const auto holds = [&](const std::string& path) { return frame.file.starts_with(path); };
-    if (IsPythonItself(frame) || std::ranges::any_of(rank.identity.framework_paths, holds)) {
+    if (IsMachinery(frame) || std::ranges::any_of(rank.identity.framework_paths, holds)) {
       continue;
     }
     if (!IsInstalled(frame)) return frame;
