@@ -2,6 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace stepwatch {
@@ -36,7 +37,12 @@ KnownGroup Introduce(EventSink& sink, c10d::ProcessGroup& group, c10::DeviceType
   GroupCounters* counters =
       sink.FindGroup(group.getGroupName().c_str(), group.getGroupDesc().c_str(),
                      ranks.size() == size ? ranks.data() : nullptr, size);
-  if (OrDefault<bool>([&] { return group.getDefaultBackend() != backend; })) {
+  // Not by the default backend, which a mixed group need not have.
+  const auto has_other_backend = [&](c10::Device device) {
+    return group.getBackend(device.type()) != backend;
+  };
+  if (device_type == c10::DeviceType::CPU &&
+      std::ranges::any_of(group.getDeviceTypes(), has_other_backend)) {
     counters = sink.OnSecondBackend(counters, backend_name.c_str());
   }
   return {counters, device_type != c10::DeviceType::CPU && backend_name != "gloo"};
