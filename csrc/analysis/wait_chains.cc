@@ -102,8 +102,8 @@ std::vector<Ranks> WaitGraph::Cycles() const {
         }
       }
     };
-    for (size_t next = 0; next < cycle.size();
-         ++next) {  // NOLINT(modernize-loop-convert): it grows
+    // NOLINTNEXTLINE(modernize-loop-convert): it grows
+    for (size_t next = 0; next < cycle.size(); ++next) {
       for (const Wait& wait : waits_[cycle[next]]) visit(wait.meeting);
       for (const size_t index : held_up_by_[cycle[next]]) visit(index);
     }

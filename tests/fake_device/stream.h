@@ -63,7 +63,7 @@ class Stream {
   }
 
   Marker Mark() {
-    if (capturing()) return Marker();
+    if (capturing()) return {};
     auto reached = std::make_shared<std::promise<Clock::time_point>>();
     Marker marker(reached->get_future().share());
     Enqueue([reached] { reached->set_value(Clock::now()); });
