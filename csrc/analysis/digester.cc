@@ -5,6 +5,8 @@
 #include <csignal>
 
 #include "analysis/histories.h"
+#include "analysis/numerics.h"
+#include "analysis/orders.h"
 #include "analysis/saves.h"
 
 namespace stepwatch {
@@ -91,6 +93,9 @@ void Digester::Apply(const Note& note) {
                  [&](const Sample& sample) { digest_.sample = sample; },
                  [&](const Crash& crash) { digest_.crash = crash; },
                  [&](const Checkpoints& checkpoints) { digest_.checkpoints = checkpoints; },
+                 [&](const Workload& workload) { digest_.workload = workload; },
+                 [&](const DeviceModel& model) { digest_.device_model = model.name; },
+                 [&](const CpuDelays& delays) { digest_.cpu_delays = delays; },
              },
              note);
 }
@@ -179,6 +184,9 @@ void Digester::Apply(const Event& event, uint32_t id) {
     case EventKind::kGroupFailed:
       if (!stopping) FailGroup(event);
       break;
+    case EventKind::kLoss:
+      ObserveLoss(digest_.losses, event);
+      break;
     default:
       if (!stopping) FollowUp(event);
   }
@@ -194,6 +202,7 @@ void Digester::EndStep(const Event& event, uint32_t id) {
   if (!digest_.teardown) GoOnAfterFailure(event.time_ns);
   ForgetUnwinding(event.time_ns);
   Depart(habits_.EndStep());
+  EndOrderOfStep(digest_);
   CountSavesOfStep(digest_.save_stalls, event.time_ns);
   Progress(event.time_ns);
   timer_.EndOnHost(id, digest_.steps++, digest_.step_number++);

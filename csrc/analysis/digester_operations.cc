@@ -4,6 +4,7 @@
 
 #include "analysis/digester.h"
 #include "analysis/histories.h"
+#include "analysis/orders.h"
 
 namespace stepwatch {
 namespace {
@@ -73,6 +74,7 @@ void Digester::Enqueue(const Event& event, uint32_t id) {
   if (event.op == Op::kJoin || (event.flags & kBackground) != 0) return;
   Depart(habits_.Observe(
       {.group = event.group, .site = event.site, .peer = operation.peer, .op = event.op}));
+  ExtendOrder(digest_, event.group, operation);
   timer_.Enqueued(event.op, group->group.members.size());
   if (on_host) timer_.Reached(event.group, operation, event.time_ns);
 }

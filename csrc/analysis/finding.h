@@ -19,7 +19,9 @@ struct Finding {
   bool critical = false;
   Ranks ranks;     // culprits only
   Ranks suspects;  // ranks that missing evidence leaves open
+  Ranks busiest;   // ranks that are given more work, which is no fault of theirs
   std::optional<int64_t> step;
+  std::optional<double> cost;  // the share of throughput that is lost while it lasts
   std::string cause;
   std::string summary;
   std::optional<Frame> location;

@@ -6,6 +6,8 @@
 #include "analysis/fates.h"
 #include "analysis/hangs.h"
 #include "analysis/histories.h"
+#include "analysis/numerics.h"
+#include "analysis/orders.h"
 #include "analysis/saves.h"
 #include "analysis/stragglers.h"
 #include "analysis/words.h"
@@ -112,10 +114,12 @@ Verdict Judge(const Job& job, Scope scope) {
   }
   // A skipped or extra collective pairs the later ones wrongly, and has been told of already.
   if (std::ranges::count(verdict.findings, "collective_mismatch", &Finding::kind) == 0) {
-    if (std::optional<Finding> silent = FindSilentMismatch(job)) {
-      verdict.findings.push_back(std::move(*silent));
-    }
+    std::optional<Finding> silent = FindSilentMismatch(job);
+    if (!silent) silent = FindSilentReordering(job);
+    if (silent) verdict.findings.push_back(std::move(*silent));
   }
+  std::ranges::move(FindNumerics(job, scope == Scope::kPresent),
+                    std::back_inserter(verdict.findings));
   AddStragglers(job, scope == Scope::kPresent, verdict);
   if (std::optional<Finding> stall = FindCheckpointStall(job)) {
     verdict.findings.push_back(std::move(*stall));

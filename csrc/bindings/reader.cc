@@ -114,6 +114,7 @@ py::dict ToDict(const Finding& finding) {
       "evidence"_a = ToList(finding.evidence, ToText), "advice"_a = ToText(finding.advice),
       "detected_at"_a = finding.detected_at, "at"_a = ToText(finding.at),
       "waiting"_a = ToText(finding.waiting), "suspects"_a = finding.suspects,
+      "busiest"_a = finding.busiest, "cost"_a = finding.cost,
       "location"_a = finding.location ? py::object(FrameToDict(*finding.location)) : py::none(),
       "stack"_a = ToList(finding.stack, FrameToDict), "figures"_a = finding.figures);
 }

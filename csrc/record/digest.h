@@ -9,7 +9,9 @@
 
 #include "record/codec.h"
 #include "record/event.h"
+#include "record/losses.h"
 #include "record/notes.h"
+#include "record/orders.h"
 
 namespace stepwatch {
 
@@ -173,11 +175,18 @@ struct Digest {
   bool failed_on_device = false;
   int64_t recovering_ns = 0;  // of the first progress after that failure
 
+  Losses losses;
+  Orders orders;
+  Workload workload;
+  std::string device_model;
+  std::optional<CpuDelays> cpu_delays;  // those that the summaries account for
+
   STEPWATCH_FIELDS(identity, role, device, sites, labels, groups, next_event, lost_events, steps,
                    step_number, steps_ahead, operations, last_site, generation, tick, progress_ns,
                    longest_pause_ns, failed_ns, left_ns, phases, summaries, thinning, departures,
                    partners, raised, unwinding, crash, fatal_signal, teardown, exit, sample,
-                   checkpoints, save_stalls, failed_on_device, recovering_ns)
+                   checkpoints, save_stalls, failed_on_device, recovering_ns, losses, orders,
+                   workload, device_model, cpu_delays)
 };
 
 // The entry with this id in `sites`, `labels` or `groups`, or null.

@@ -43,9 +43,14 @@ enum class EventKind : uint8_t {
   kWaitBegan,
   kWaitEnded,
   kGraphReplayed,
-  kLeft,         // destroy_process_group, or the end of the script
-  kSignal,       // value: signal number; tag: 1 if the parent process sent it
-  kGroupFailed,  // the backend of `group` reports an error, and not of which operation
+  kLeft,             // destroy_process_group, or the end of the script
+  kSignal,           // value: signal number; tag: 1 if the parent process sent it
+  kGroupFailed,      // the backend of `group` reports an error, and not of which operation
+  kGcBegan,          // only where the device is marked; kGcPause then holds this id in `seq`
+  kPointReached,     // the step's stream got to where the host was at event `seq`, or 0 for none
+  kStreamWaitBegan,  // the step's stream waits for another stream
+  kStreamWaitEnded,
+  kLoss,
 };
 
 enum class PhaseKind : int32_t { kUser, kData, kCheckpoint, kLoad };

@@ -147,7 +147,8 @@ struct Crash {
 struct Commit {
   int64_t step = 0;
   std::string path;
-  STEPWATCH_FIELDS(step, path)
+  int64_t captured_ns = 0;  // when save() was called; 0 if it was loaded
+  STEPWATCH_FIELDS(step, path, captured_ns)
 };
 
 // The totals of the rank's Checkpointers so far. Each such note replaces the one before.
@@ -162,7 +163,27 @@ struct Checkpoints {
   STEPWATCH_FIELDS(saves, bytes, writing_ns, p99_ns, slowest_ns, written_step, committed)
 };
 
+// What the script says that a step does, over all ranks. 0: not given.
+struct Workload {
+  double tokens = 0;
+  double flops = 0;
+  double peak_flops = 0;  // of one rank's device, each second
+  STEPWATCH_FIELDS(tokens, flops, peak_flops)
+};
+
+struct DeviceModel {
+  std::string name;
+  STEPWATCH_FIELDS(name)
+};
+
+// Totals since the process began.
+struct CpuDelays {
+  int64_t queued_ns = 0;     // its main thread could run, and had no core
+  int64_t throttled_ns = 0;  // its cgroup had used up its quota
+  STEPWATCH_FIELDS(queued_ns, throttled_ns)
+};
+
 using Note = std::variant<Site, Label, Group, Role, DeviceInUse, Raised, Tick, Exit, Teardown,
-                          Sample, Crash, Checkpoints>;
+                          Sample, Crash, Checkpoints, Workload, DeviceModel, CpuDelays>;
 
 }  // namespace stepwatch

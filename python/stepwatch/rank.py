@@ -87,7 +87,7 @@ def _start(place: Place, options: Options) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(monitor.pid), 0, 0, 0)
 
     _core.install_process_hooks(dump_signal)
-    hooks.install_recording_hooks()
+    hooks.install_recording_hooks(options)
     atexit.register(_finish, monitor)
     marks.start_recording()
 

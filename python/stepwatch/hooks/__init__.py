@@ -10,6 +10,7 @@ import torch
 
 from stepwatch import _core, marks
 from stepwatch.hooks import compiler
+from stepwatch.options import Options
 
 
 def framework_paths() -> list[str]:
@@ -36,7 +37,7 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], Callable[..
     return install
 
 
-def install_recording_hooks() -> None:
+def install_recording_hooks(options: Options) -> None:
     from stepwatch.hooks import devices, exceptions, phases
 
     gc.callbacks.append(_core.on_collection)

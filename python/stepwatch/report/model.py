@@ -34,6 +34,8 @@ class Finding:
     at: str
     waiting: str
     suspects: list[int]
+    busiest: list[int]  # given more work, which is no fault of theirs
+    cost: float | None  # the share of throughput that is lost while it lasts
     location: Frame | None
     stack: list[Frame]
     figures: dict[str, float]
@@ -47,7 +49,12 @@ class Finding:
     @property
     def job_goes_on(self) -> bool:
         """Whether this is about a job that still makes progress."""
-        return self.kind in ("straggler", "checkpoint_stall") or self.cause == "silent"
+        is_silent = self.cause in ("silent", "order")
+        return self.is_about_speed or self.kind == "numerics" or is_silent
+
+    @property
+    def is_about_speed(self) -> bool:
+        return self.kind in ("straggler", "imbalance", "slowdown", "comm_bound", "checkpoint_stall")
 
 
 @dataclass(frozen=True)

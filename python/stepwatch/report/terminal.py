@@ -17,6 +17,10 @@ _HEADLINES = {
     "rendezvous_hang": "HANG at start-up",
     "preempted": "STOPPED",
     "straggler": "SLOW",
+    "imbalance": "UNEVEN",
+    "slowdown": "SLOWDOWN",
+    "comm_bound": "SLOW COMMUNICATION",
+    "numerics": "LOSS",
     "checkpoint_stall": "SLOW SAVES",
 }
 _LABEL_WIDTH = 10
@@ -91,7 +95,7 @@ def _finding_lines(finding: Finding) -> Iterator[Text]:
     if not is_critical and not finding.job_goes_on:
         headline = f"POSSIBLE {headline}"
     if finding.step is not None:
-        headline += f" {'since' if finding.kind == 'straggler' else 'at'} step {finding.step}"
+        headline += f" {'since' if finding.is_about_speed else 'at'} step {finding.step}"
     style = "bold red" if is_critical else "bold yellow"
     yield Text.assemble((f"{headline}: ", style), (printable(finding.summary), "bold"))
 
