@@ -15,7 +15,7 @@ include(cmake/dependencies.cmake)
 # GCC 12 warns of overlap, wrongly, in std::string concatenation.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
   csrc/record/*.cc csrc/analysis/*.cc csrc/telemetry/*.cc csrc/watch/*.cc csrc/checkpoint/*.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(csrc/checkpoint/checksum_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)

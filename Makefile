@@ -39,6 +39,7 @@ bench: install
 	python benchmarks/hot_path.py
 	python benchmarks/latency.py
 	python benchmarks/checkpoints.py
+	python benchmarks/detection.py
 
 lint: install
 	scripts/system-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

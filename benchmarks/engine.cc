@@ -2,8 +2,10 @@
 
 #include <benchmark/benchmark.h>
 
+#include <random>
+
 #include "record/ring.h"
-#include "simulated_job.h"
+#include "simulated_training.h"
 
 namespace stepwatch {
 namespace {
@@ -47,6 +49,31 @@ void JudgeHangAfter100Steps(benchmark::State& state) {
   }
 }
 BENCHMARK(JudgeHangAfter100Steps)->Arg(8)->Arg(1024)->Arg(16384)->Unit(benchmark::kMillisecond);
+
+// Tensor parallel in pairs and data parallel across them, with one rank a fifth slower.
+void JudgeSpeedAfter100Steps(benchmark::State& state) {
+  const auto size = static_cast<int32_t>(state.range(0));
+  std::mt19937 random(1);
+  std::lognormal_distribution<double> noise(0, static_cast<double>(state.range(1)) / 100);
+  SimulatedTraining training(size, 8);
+  const uint32_t pair = training.Split("tp", [](int32_t rank) { return rank / 2; });
+  training.Run(101, [&](Script& script) {
+    script.Load(1);
+    script.Compute((script.rank == 5 ? 120 : 100) * noise(random));
+    script.Meet({.group = pair, .bytes = 1 << 20}, 1);
+    script.Meet({.bytes = 1 << 24, .line = 11}, 5);
+  });
+  const Job job = training.job.Observe();
+  state.SetLabel(Gist(Judge(job, Scope::kWholeRun)));
+  for ([[maybe_unused]] const auto _ : state) {
+    benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
+  }
+}
+BENCHMARK(JudgeSpeedAfter100Steps)
+    ->ArgNames({"ranks", "noise_percent"})
+    ->ArgsProduct({{8, 1024, 16384}, {1, 15}})
+    ->MinTime(1)
+    ->Unit(benchmark::kMillisecond);
 
 }  // namespace
 }  // namespace stepwatch

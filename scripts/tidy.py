@@ -24,6 +24,7 @@ UNITS = (
     ["tests/cpp/*/*.cc", "benchmarks/*.cc"],
     ["csrc/bindings/*.cc"],
     ["csrc/analysis/*.cc"],
+    ["csrc/analysis/speed/*.cc"],
     ["csrc/checkpoint/*.cc"],
     ["csrc/record/*.cc", "csrc/recorder/*.cc", "csrc/telemetry/*.cc", "csrc/watch/*.cc"],
     ["tests/fake_cuda/*.cc"],

@@ -1,18 +1,17 @@
 #include "analysis/digester.h"
 
 #include <algorithm>
-#include <bit>
 #include <csignal>
 
 #include "analysis/histories.h"
 #include "analysis/numerics.h"
 #include "analysis/orders.h"
 #include "analysis/saves.h"
+#include "analysis/step_log.h"
 
 namespace stepwatch {
 namespace {
 
-constexpr size_t kRecentSteps = 1024;  // kept whole; up to twice as many older ones, thinned
 constexpr size_t kDeparturesKept = 32;
 constexpr size_t kPhasesKept = 64;
 constexpr uint32_t kLargestId = 1 << 18;
@@ -30,20 +29,6 @@ T* Slot(std::vector<T>& table, uint32_t id) {
   return ById(table, id);
 }
 
-// Sampling by hash keeps the same steps on all ranks, and cannot fall in with periodic work.
-void Thin(Digest& digest) {
-  std::vector<StepSummary>& summaries = digest.summaries;
-  if (summaries.size() < 3 * kRecentSteps) return;
-  const auto dropped = [&](const StepSummary& summary) {
-    return std::countr_zero(Mix(summary.ordinal)) < static_cast<int>(digest.thinning);
-  };
-  for (; digest.thinning <= 64; ++digest.thinning) {
-    const auto recent = summaries.end() - kRecentSteps;
-    summaries.erase(std::remove_if(summaries.begin(), recent, dropped), recent);
-    if (summaries.size() <= 2 * kRecentSteps) return;
-  }
-}
-
 // A save or load in the background shows only by its bytes, or it could hide a hang for ever.
 bool ShowsProgress(const OpenPhase& phase) {
   return phase.kind == PhaseKind::kUser || (phase.kind != PhaseKind::kData && phase.flags == 0);
@@ -53,6 +38,7 @@ bool ShowsProgress(const OpenPhase& phase) {
 
 Digester::Digester(Digest snapshot) : digest_(std::move(snapshot)) {
   if (digest_.next_event > 0) habits_.SkipStep();
+  if (digest_.totals.began_ns == 0) digest_.totals.began_ns = digest_.progress_ns;
 }
 
 void Digester::Restore(Digest snapshot) {
@@ -95,7 +81,7 @@ void Digester::Apply(const Note& note) {
                  [&](const Checkpoints& checkpoints) { digest_.checkpoints = checkpoints; },
                  [&](const Workload& workload) { digest_.workload = workload; },
                  [&](const DeviceModel& model) { digest_.device_model = model.name; },
-                 [&](const CpuDelays& delays) { digest_.cpu_delays = delays; },
+                 [&](const CpuDelays& delays) { LogCpuDelays(digest_, delays); },
              },
              note);
 }
@@ -148,6 +134,7 @@ void Digester::Apply(const Event& event, uint32_t id) {
   if (event.site != 0 && !stopping && !in_background) digest_.last_site = event.site;
   switch (event.kind) {
     case EventKind::kStepBegan:
+      timer_.Passed(id, event);
       break;
     case EventKind::kStepEnded:
       EndStep(event, id);
@@ -160,13 +147,24 @@ void Digester::Apply(const Event& event, uint32_t id) {
       digest_.step_number = event.value;
       break;
     case EventKind::kPhaseBegan:
-      if (!stopping) BeginPhase(event);
+      if (!stopping) BeginPhase(event, id);
       break;
     case EventKind::kPhaseEnded:
-      if (!stopping) EndPhase(event);
+      if (!stopping) EndPhase(event, id);
       break;
     case EventKind::kGcPause:
-      timer_.GcPause({event.time_ns - event.value, event.time_ns});
+      timer_.GcPause(event);
+      break;
+    case EventKind::kGcBegan:
+      break;
+    case EventKind::kPointReached:
+      timer_.PointReached(event.seq, event.value);
+      break;
+    case EventKind::kStreamWaitBegan:
+      if (event.value != 0) timer_.waits().StreamWaitBegan(event.value);
+      break;
+    case EventKind::kStreamWaitEnded:
+      timer_.waits().StreamWaitEnded(event.value);
       break;
     case EventKind::kEnqueued:
       digest_.operations += event.op != Op::kJoin;
@@ -203,9 +201,11 @@ void Digester::EndStep(const Event& event, uint32_t id) {
   ForgetUnwinding(event.time_ns);
   Depart(habits_.EndStep());
   EndOrderOfStep(digest_);
+  if (digest_.steps > 0) digest_.totals.saving += Seconds(digest_.save_stalls.pending_ns);
   CountSavesOfStep(digest_.save_stalls, event.time_ns);
   Progress(event.time_ns);
-  timer_.EndOnHost(id, digest_.steps++, digest_.step_number++);
+  timer_.EndOnHost(id, event, digest_.steps++);
+  ++digest_.step_number;
   digest_.steps_ahead = timer_.steps_open();
   if ((event.flags & kOnDevice) == 0) CloseStep(id, event.time_ns);
 }
@@ -213,14 +213,13 @@ void Digester::EndStep(const Event& event, uint32_t id) {
 void Digester::CloseStep(uint32_t id, int64_t at_ns) {
   if (at_ns == 0) {
     timer_.Abandon(id);
-  } else if (const std::optional<StepSummary> summary = timer_.Close(id, at_ns)) {
-    digest_.summaries.push_back(*summary);
-    Thin(digest_);
+  } else if (const std::optional<TimedStep> step = timer_.Close(id, at_ns)) {
+    LogStep(digest_, *step);
   }
   digest_.steps_ahead = timer_.steps_open();
 }
 
-void Digester::BeginPhase(const Event& event) {
+void Digester::BeginPhase(const Event& event, uint32_t id) {
   if (digest_.phases.size() >= kPhasesKept) return;
   digest_.phases.push_back({.began_ns = event.time_ns,
                             .timeout_ns = event.value,
@@ -228,10 +227,11 @@ void Digester::BeginPhase(const Event& event) {
                             .site = event.site,
                             .kind = static_cast<PhaseKind>(event.tag),
                             .flags = event.flags});
+  if (event.flags == 0) timer_.PhaseBegan(id, event);
   if (ShowsProgress(digest_.phases.back())) Progress(event.time_ns);
 }
 
-void Digester::EndPhase(const Event& event) {
+void Digester::EndPhase(const Event& event, uint32_t id) {
   std::vector<OpenPhase>& phases = digest_.phases;
   auto found = std::find_if(phases.rbegin(), phases.rend(), [&](const OpenPhase& open) {
     return open.label == event.group && open.flags == event.flags;
@@ -244,9 +244,10 @@ void Digester::EndPhase(const Event& event) {
   const OpenPhase phase = *found;
   phases.erase(std::next(found).base());
   if (ShowsProgress(phase)) Progress(event.time_ns);
-  if (phase.kind == PhaseKind::kData) timer_.DataWait({phase.began_ns, event.time_ns});
+  if (phase.flags == 0) timer_.PhaseEnded(id, event);
   // dcp.save calls torch.save for each tensor, and only the outermost counts.
   if (phase.is_blocking(PhaseKind::kCheckpoint) && !IsBlockedIn(digest_, PhaseKind::kCheckpoint)) {
+    digest_.totals.saved_ns = event.time_ns;
     timer_.Saved(event.time_ns - phase.began_ns);
     CountSave(digest_.save_stalls, phase.site, event.time_ns - phase.began_ns);
   }

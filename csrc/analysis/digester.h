@@ -37,8 +37,8 @@ class Digester {
   void ForgetUnwinding(int64_t now_ns);
   void EndStep(const Event& event, uint32_t id);
   void CloseStep(uint32_t id, int64_t at_ns);
-  void BeginPhase(const Event& event);
-  void EndPhase(const Event& event);
+  void BeginPhase(const Event& event, uint32_t id);
+  void EndPhase(const Event& event, uint32_t id);
   void Signal(const Event& event);
   void Progress(int64_t now_ns, uint8_t flags = 0);
   void Depart(std::optional<Departure> departure);

@@ -75,7 +75,7 @@ void Digester::Enqueue(const Event& event, uint32_t id) {
   Depart(habits_.Observe(
       {.group = event.group, .site = event.site, .peer = operation.peer, .op = event.op}));
   ExtendOrder(digest_, event.group, operation);
-  timer_.Enqueued(event.op, group->group.members.size());
+  timer_.Enqueued(id, event, group->group.members.size());
   if (on_host) timer_.Reached(event.group, operation, event.time_ns);
 }
 
@@ -89,6 +89,8 @@ void Digester::FollowUp(const Event& event) {
   Operation& operation = *found;
   const int64_t sampled_ns = (operation.flags & kOnDevice) != 0 ? event.value : event.time_ns;
   const int64_t at_ns = sampled_ns != 0 ? sampled_ns : event.time_ns;
+  const bool is_of_step = (operation.flags & kBackground) == 0 && operation.op != Op::kJoin;
+  const bool is_timed = is_of_step && sampled_ns != 0;
 
   if ((event.flags & kUntracked) != 0) {
     group->has_unseen_work = true;
@@ -101,20 +103,21 @@ void Digester::FollowUp(const Event& event) {
       if ((operation.flags & kOnDevice) == 0) break;
       operation.reached_ns = at_ns;
       if (operation.state == OpState::kEnqueued) operation.state = OpState::kReached;
-      timer_.Reached(event.group, operation, sampled_ns);
+      if (is_of_step) timer_.Reached(event.group, operation, sampled_ns);
       break;
     case EventKind::kFinished:
-      timer_.Finished(operation, sampled_ns, event.flags);
+      if (is_timed && (event.flags & kFinishIsBound) == 0)
+        timer_.waits().Finished(operation, at_ns);
       if (operation.open()) operation.flags |= event.flags & kFinishIsBound;
       Finish(*group, operation, at_ns);
       break;
     case EventKind::kWaitBegan:
       operation.wait = WaitState::kWaiting;
-      timer_.WaitBegan(operation, sampled_ns, event.flags);
+      if (is_timed) timer_.waits().WaitBegan(event.group, operation, at_ns, event.flags);
       break;
     case EventKind::kWaitEnded:
       operation.wait = WaitState::kOver;
-      timer_.WaitEnded(operation, sampled_ns);
+      if (is_timed) timer_.waits().WaitEnded(operation, at_ns);
       if (operation.open()) operation.flags |= kFinishIsBound;
       Finish(*group, operation, at_ns);
       break;

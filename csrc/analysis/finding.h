@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "analysis/profile.h"
 #include "record/notes.h"
 
 namespace stepwatch {
@@ -36,8 +37,9 @@ struct Finding {
 
 struct RankScore {
   int32_t rank = 0;
-  double own_seconds = 0;  // the median over steps
-  std::optional<double> z_score;
+  double own_seconds = 0;            // the median over steps
+  std::optional<double> z_score;     // against its peers
+  std::optional<double> own_change;  // against its own past: 0.1 is 10% slower
 };
 
 struct RoleScores {
@@ -50,6 +52,10 @@ struct Verdict {
   std::vector<Finding> findings;  // root cause first
   std::vector<std::string> notes;
   std::vector<RoleScores> roles;
+  std::optional<Profile> profile;  // nothing if too few steps were timed
+  std::vector<Transfer> transfers;
+  std::optional<TimeBudget> time;
+  std::vector<Change> changes;          // against a baseline
   std::optional<Commit> checkpoint;     // the last committed
   std::optional<Teardown::Reason> end;  // why the monitor should end the job
 };

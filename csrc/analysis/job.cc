@@ -15,7 +15,7 @@ int64_t TypicalStepNs(const Digest& rank) {
   if (count == 0) return 0;
   std::vector<int64_t> durations;
   for (size_t back = 1; back <= count; ++back) {
-    durations.push_back(rank.summaries[rank.summaries.size() - back].duration_ns);
+    durations.push_back(Nanoseconds(rank.summaries[rank.summaries.size() - back].seconds));
   }
   // The lower median, so that a slow second step does not set the pace.
   const auto middle = durations.begin() + static_cast<ptrdiff_t>((count - 1) / 2);

@@ -113,15 +113,16 @@ std::optional<Finding> FindCheckpointStall(const Job& job) {
   if (worst == nullptr) return std::nullopt;
 
   const SaveStalls& stalls = worst->save_stalls;
-  Finding finding{.id = "checkpoint_stall", .kind = "checkpoint_stall", .cause = "blocking"};
+  Finding finding{
+      .id = "checkpoint_stall", .kind = "checkpoint_stall", .cost = share, .cause = "blocking"};
   finding.summary = absl::StrFormat("blocking saves take %.0f%% of the run", 100 * share);
+  AppendGain(finding);
   Locate(finding, *worst, SiteStack(*worst, stalls.site));
   finding.evidence.push_back(
       absl::StrCat(RankList({worst->identity.rank}), " spent ", Duration(stalls.total_ns), " of ",
                    Duration(stalls.training_ns), " in saves, over ", stalls.count,
                    " steps; the longest took ", Duration(stalls.longest_ns)));
-  finding.figures = {{"share", share},
-                     {"stalled_seconds", Seconds(stalls.total_ns)},
+  finding.figures = {{"stalled_seconds", Seconds(stalls.total_ns)},
                      {"longest_seconds", Seconds(stalls.longest_ns)}};
   finding.advice =
       worst->checkpoints.saves > 0

@@ -1,127 +1,91 @@
 #include "analysis/step_timer.h"
 
 #include <algorithm>
-
-#include "absl/container/flat_hash_map.h"
+#include <ranges>
 
 namespace stepwatch {
 namespace {
 
-using Interval = StepTimer::Interval;
-
 constexpr size_t kMostStepsOpen = 4096;
+constexpr size_t kMostDeviceTimes = 1 << 15;
+constexpr size_t kMostPhases = 64;
 constexpr int64_t kNegligibleSavesInAStep = 200;
 
-int64_t UnionWithin(std::vector<Interval>& intervals, Interval span) {
-  std::ranges::sort(intervals, {}, &Interval::begin_ns);
-  int64_t total = 0;
-  for (const Interval& interval : intervals) {
-    const int64_t begin = std::max(interval.begin_ns, span.begin_ns);
-    const int64_t end = std::min(interval.end_ns, span.end_ns);
-    if (end <= begin) continue;
-    total += end - begin;
-    span.begin_ns = end;
-  }
-  return total;
-}
-
-template <class Waits>
-auto FindLatest(Waits& waits, const Operation& operation) {
-  return std::find_if(waits.rbegin(), waits.rend(),
-                      [&](const auto& wait) { return wait.operation == operation.id; });
-}
-
-bool Overlaps(const Operation& operation) {
-  return (operation.flags & (kAsync | kSideStream)) != 0;
-}
+float ToFloat(int64_t nanoseconds) { return static_cast<float>(Seconds(nanoseconds)); }
 
 }  // namespace
 
-void StepTimer::Enqueued(Op op, int64_t group_size) {
-  StepSummary& summary = host_step_.summary;
-  summary.pattern += Mix(group_size << 8 | static_cast<uint8_t>(op));
-  ++(IsPointToPoint(op) ? summary.messages : summary.collectives);
+void StepTimer::Passed(uint32_t id, const Event& event) {
+  if (open_phases_.empty() && event.site != 0) {
+    KeepForStep(host_step_.points, {id, event.site, 0, event.time_ns});
+  }
 }
 
-void StepTimer::EndOnHost(uint32_t id, int64_t ordinal, int64_t number) {
+void StepTimer::Enqueued(uint32_t id, const Event& event, int64_t group_size) {
+  StepSummary& summary = host_step_.summary;
+  summary.pattern += static_cast<uint32_t>(Mix(group_size << 8 | static_cast<uint8_t>(event.op)));
+  summary.messages += IsPointToPoint(event.op);
+  summary.has_collectives |= !IsPointToPoint(event.op);
+  if (event.op == Op::kAllToAll) summary.exchanged_bytes += static_cast<float>(event.value);
+  Passed(id, event);
+}
+
+void StepTimer::PhaseBegan(uint32_t id, const Event& event) {
+  if (open_phases_.size() >= kMostPhases) return;
+  const Point start{id, event.site, event.group, event.time_ns};
+  open_phases_.push_back({start, static_cast<PhaseKind>(event.tag)});
+  KeepForStep(host_step_.points, start);
+}
+
+void StepTimer::PhaseEnded(uint32_t id, const Event& event) {
+  const auto found = std::ranges::find(open_phases_ | std::views::reverse, event.group,
+                                       [](const Phase& open) { return open.start.phase; });
+  if (found == open_phases_.rend()) return;
+  const auto [start, kind] = *found;
+  open_phases_.erase(std::next(found).base());
+  const Point outer = open_phases_.empty() ? Point{.site = start.site} : open_phases_.back().start;
+  KeepForStep(host_step_.points, {id, outer.site, outer.phase, event.time_ns});
+
+  const Interval interval{start.time_ns, event.time_ns};
+  if (kind == PhaseKind::kData) KeepForStep(host_step_.data, {start.id, interval});
+  if (kind != PhaseKind::kUser) return;
+  if (std::ranges::count(previous_labels_, start.phase) == 0) {
+    host_step_.summary.in_new_phases += ToFloat(interval.length_ns());
+  }
+  if (labels_.size() < kMostPhases && std::ranges::count(labels_, start.phase) == 0) {
+    labels_.push_back(start.phase);
+  }
+}
+
+void StepTimer::GcPause(const Event& event) {
+  KeepForStep(host_step_.gc, {event.seq, {event.time_ns - event.value, event.time_ns}});
+}
+
+void StepTimer::EndOnHost(uint32_t id, const Event& event, int64_t ordinal) {
   host_step_.id = id;
+  host_step_.end_site = event.site;
+  host_step_.on_device = (event.flags & kOnDevice) != 0;
   host_step_.summary.ordinal = ordinal;
-  host_step_.summary.number = number;
+  host_step_.summary.number = event.value;
   open_steps_.push_back(std::exchange(host_step_, {}));
   if (open_steps_.size() > kMostStepsOpen) open_steps_.pop_front();
+  open_phases_.clear();
+  previous_labels_ = std::exchange(labels_, {});
 }
 
 void StepTimer::Reached(uint32_t group, const Operation& operation, int64_t at_ns) {
-  if ((operation.flags & kBackground) != 0) return;
   unsampled_ |= at_ns == 0;
   if (at_ns == 0) return;
-  const Wait wait{.interval = {at_ns, 0},
-                  .operation = operation.id,
-                  .group = group,
-                  .buffer = (operation.flags & kAsync) != 0 ? operation.tag : 0,
-                  .is_message = IsPointToPoint(operation.op),
-                  .on_device = (operation.flags & kOnDevice) != 0};
-  if (wait.on_device && (operation.flags & kSideStream) == 0) StepStreamMoved(at_ns);
-  if (!Overlaps(operation)) {
-    Keep(blocking_, wait);
-  } else if (!wait.is_message) {
-    Keep(overlapped_, wait);
+  waits_.Reached(group, operation, at_ns);
+  if ((operation.flags & (kOnDevice | kSideStream)) == kOnDevice) {
+    if (device_times_ns_.size() < kMostDeviceTimes) device_times_ns_[operation.id] = at_ns;
   }
 }
 
-void StepTimer::Finished(const Operation& operation, int64_t at_ns, uint8_t flags) {
-  if (at_ns == 0 || (flags & kFinishIsBound) != 0) return;
-  std::vector<Wait>& waits = Overlaps(operation) ? overlapped_ : blocking_;
-  if (const auto wait = FindLatest(waits, operation); wait != waits.rend()) {
-    wait->interval.end_ns = at_ns;
-  }
-}
-
-void StepTimer::WaitBegan(const Operation& operation, int64_t at_ns, uint8_t flags) {
-  const bool holds_up_step = (flags & kSideStream) == 0 && (operation.flags & kBackground) == 0;
-  if (at_ns == 0 || !holds_up_step || !Overlaps(operation)) return;
-  if (const auto wait = FindLatest(overlapped_, operation); wait != overlapped_.rend()) {
-    overlapped_.erase(std::next(wait).base());
-  }
-  Keep(blocking_, Wait{.interval = {at_ns, 0},
-                       .operation = operation.id,
-                       .is_message = IsPointToPoint(operation.op)});
-}
-
-void StepTimer::WaitEnded(const Operation& operation, int64_t at_ns) {
-  const auto wait = FindLatest(blocking_, operation);
-  if (wait != blocking_.rend() && wait->interval.end_ns == 0) wait->interval.end_ns = at_ns;
-}
-
-// A device reports no exact finish for asynchronous work, so the stream's next mark stands in.
-void StepTimer::StepStreamMoved(int64_t at_ns) {
-  if (overlapped_.empty()) return;
-  Wait& latest = overlapped_.back();
-  if (latest.on_device && latest.buffer != 0 && latest.interval.end_ns == 0) {
-    latest.interval.end_ns = at_ns;
-  }
-}
-
-// With gradient accumulation a step has several rounds; each starts on the same buffer.
-std::vector<StepTimer::Wait> StepTimer::LastOfEachRound() const {
-  struct Round {
-    int32_t first_buffer;
-    size_t index;
-  };
-  std::vector<Wait> last;
-  absl::flat_hash_map<uint32_t, Round> rounds;
-  for (Wait wait : overlapped_) {
-    const auto round = rounds.find(wait.group);
-    if (round == rounds.end() || (wait.buffer != 0 && wait.buffer == round->second.first_buffer)) {
-      rounds[wait.group] = {wait.buffer, last.size()};
-      last.push_back(wait);
-    } else {
-      Wait& before = last[round->second.index];
-      wait.interval.end_ns = std::max(wait.interval.end_ns, before.interval.end_ns);
-      before = wait;
-    }
-  }
-  return last;
+void StepTimer::PointReached(uint32_t id, int64_t at_ns) {
+  if (at_ns == 0) return;
+  waits_.StepStreamMoved(at_ns);
+  if (id != 0 && device_times_ns_.size() < kMostDeviceTimes) device_times_ns_[id] = at_ns;
 }
 
 void StepTimer::Abandon(uint32_t id) {
@@ -129,41 +93,79 @@ void StepTimer::Abandon(uint32_t id) {
   if (found != open_steps_.end()) found->abandoned = true;
 }
 
-std::optional<StepSummary> StepTimer::Close(uint32_t id, int64_t at_ns) {
+std::optional<int64_t> StepTimer::TimeOf(const Step& step, uint32_t id, int64_t host_ns) const {
+  if (!step.on_device) return host_ns;
+  const auto found = device_times_ns_.find(id);
+  return found == device_times_ns_.end() ? std::nullopt : std::optional(found->second);
+}
+
+// A device stands idle from when it gets to the start of a pause until the host ends that.
+std::vector<Interval> StepTimer::Exposed(const Step& step, const std::vector<Pause>& pauses) const {
+  std::vector<Interval> exposed;
+  for (const auto& [id, interval] : pauses) {
+    if (const std::optional<int64_t> begin_ns = TimeOf(step, id, interval.begin_ns)) {
+      exposed.push_back({*begin_ns, interval.end_ns});
+    }
+  }
+  return exposed;
+}
+
+void StepTimer::TimeParts(const Step& step, Interval span, const StepWaits::Waits& waits,
+                          TimedStep& timed) const {
+  Intervals taken;
+  int64_t taken_ns = 0;
+  const auto take = [&](const std::vector<Interval>& more) {
+    taken.Add(more);
+    const int64_t before_ns = std::exchange(taken_ns, taken.LengthWithin(span));
+    return ToFloat(taken_ns - before_ns);
+  };
+  StepSummary& summary = timed.summary;
+  summary.is_timed = 1;
+  summary.collective_wait = take(waits.in_collectives);
+  summary.message_wait = take(waits.in_messages);
+  // Before the stretches are timed, since a collection falls wherever the counts run out.
+  summary.gc = take(Exposed(step, step.gc));
+
+  Point from{.site = previous_end_site_, .time_ns = span.begin_ns};
+  const auto stretch_to = [&](Point to) {
+    const Interval interval = Interval{from.time_ns, to.time_ns}.Within(span);
+    timed.stretches.emplace_back(Stretch{from.phase, from.site, from.phase == 0 ? to.site : 0},
+                                 ToFloat(interval.length_ns() - taken.LengthWithin(interval)));
+    from = to;
+  };
+  for (Point point : step.points) {
+    const std::optional<int64_t> time_ns = TimeOf(step, point.id, point.time_ns);
+    // The end of a wait for data is not marked, and needs no mark: the device has nothing new.
+    if (!time_ns && from.phase == 0) continue;
+    point.time_ns = std::max(time_ns.value_or(point.time_ns), from.time_ns);
+    stretch_to(point);
+  }
+  stretch_to({.site = step.end_site, .time_ns = span.end_ns});
+  summary.data = take(Exposed(step, step.data));
+}
+
+std::optional<TimedStep> StepTimer::Close(uint32_t id, int64_t at_ns) {
   const auto found = std::ranges::find(open_steps_, id, &Step::id);
   if (found == open_steps_.end()) return std::nullopt;
   const bool follows_previous = found == open_steps_.begin() && previous_end_ns_ != 0;
-  Step step = std::move(*found);
+  const Step step = std::move(*found);
   open_steps_.erase(open_steps_.begin(), found + 1);
   const Interval span{std::exchange(previous_end_ns_, at_ns), at_ns};
+  StepWaits::Waits waits = waits_.Close(span);
 
-  StepStreamMoved(at_ns);
-  // Gloo wakes the waiting thread first, and that may end the step before the finish is recorded.
-  for (Wait& wait : overlapped_) {
-    if (!wait.on_device && wait.interval.end_ns == 0) wait.interval.end_ns = at_ns;
+  std::optional<TimedStep> timed;
+  if (follows_previous && span.length_ns() > 0) {
+    timed = TimedStep{step.summary};
+    timed->summary.seconds = ToFloat(span.length_ns());
+    // A save cannot simply be subtracted: part of it may be a wait for the device's own work.
+    timed->summary.has_saved = step.saving_ns > span.length_ns() / kNegligibleSavesInAStep;
+    if (!unsampled_ && timed->summary.has_saved == 0) TimeParts(step, span, waits, *timed);
+    if (!unsampled_) timed->collectives = std::move(waits.collectives);
   }
-  std::ranges::copy(LastOfEachRound(), std::back_inserter(blocking_));
-  std::vector<Interval> in_collectives;
-  std::vector<Interval> in_any;
-  for (const Wait& wait : blocking_) {
-    in_any.push_back(wait.interval);
-    if (!wait.is_message) in_collectives.push_back(wait.interval);
-  }
-  blocking_.clear();
-  overlapped_.clear();
-  const bool unsampled = std::exchange(unsampled_, false);
-  if (!follows_previous || span.end_ns <= span.begin_ns) return std::nullopt;
-
-  StepSummary& summary = step.summary;
-  summary.duration_ns = span.end_ns - span.begin_ns;
-  // A save cannot simply be subtracted: part of it may be a wait for the device's own work.
-  if (unsampled || step.saving_ns > summary.duration_ns / kNegligibleSavesInAStep) return summary;
-  summary.collective_wait_ns = UnionWithin(in_collectives, span);
-  summary.message_wait_ns = UnionWithin(in_any, span) - summary.collective_wait_ns;
-  // On a device this drops the pauses that were hidden behind the step before.
-  summary.data_ns = UnionWithin(step.data, span);
-  summary.gc_ns = UnionWithin(step.gc, span);
-  return summary;
+  unsampled_ = false;
+  previous_end_site_ = step.end_site;
+  device_times_ns_.clear();
+  return timed;
 }
 
 }  // namespace stepwatch

@@ -1,6 +1,7 @@
 #include "analysis/verdict.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "analysis/fates.h"
@@ -9,7 +10,8 @@
 #include "analysis/numerics.h"
 #include "analysis/orders.h"
 #include "analysis/saves.h"
-#include "analysis/stragglers.h"
+#include "analysis/speed/speed.h"
+#include "analysis/speed/time_budget.h"
 #include "analysis/words.h"
 
 namespace stepwatch {
@@ -81,6 +83,10 @@ void AddNotes(const Job& job, std::vector<std::string>& notes) {
 }  // namespace
 
 Verdict Judge(const Job& job, Scope scope) {
+  return Judge(job, scope, JudgeSpeed(job, scope == Scope::kPresent));
+}
+
+Verdict Judge(const Job& job, Scope scope, Verdict of_speed) {
   const Silence silence = MeasureSilence(job);
   std::vector<Fate> fates = JudgeFates(job, silence);
   const auto has_fate = [&](Fate fate) { return std::ranges::count(fates, fate) > 0; };
@@ -90,7 +96,9 @@ Verdict Judge(const Job& job, Scope scope) {
       !RanksWhere(job, [](const Digest& rank) { return rank.teardown.has_value(); }).empty();
   const bool is_over = RanksWhere(job, [](const Digest& rank) { return !rank.exit; }).empty();
 
-  Verdict verdict{.checkpoint = LastCommit(job)};
+  Verdict verdict = std::move(of_speed);
+  std::vector<Finding> slownesses = std::exchange(verdict.findings, {});
+  verdict.checkpoint = LastCommit(job);
   const bool troubled = silence.past_limit() || has_failure || being_stopped ||
                         has_fate(Fate::kDied) || has_fate(Fate::kStopped) ||
                         has_fate(Fate::kTimedOut);
@@ -105,6 +113,7 @@ Verdict Judge(const Job& job, Scope scope) {
     verdict.findings = std::move(hangs.findings);
     for (Finding& finding : verdict.findings) {
       finding.id = IdOf(finding);
+      finding.cost = 1;
       finding.critical |= verdict.end || hangs.timed_out || being_stopped || is_over;
       if (verdict.checkpoint) {
         absl::StrAppend(&finding.advice, " Last committed checkpoint: step ",
@@ -120,11 +129,14 @@ Verdict Judge(const Job& job, Scope scope) {
   }
   std::ranges::move(FindNumerics(job, scope == Scope::kPresent),
                     std::back_inserter(verdict.findings));
-  AddStragglers(job, scope == Scope::kPresent, verdict);
+  std::ranges::move(slownesses, std::back_inserter(verdict.findings));
   if (std::optional<Finding> stall = FindCheckpointStall(job)) {
     verdict.findings.push_back(std::move(*stall));
   }
-  if (scope == Scope::kWholeRun) AddNotes(job, verdict.notes);
+  if (scope == Scope::kWholeRun) {
+    AddNotes(job, verdict.notes);
+    verdict.time = SplitWallTime(job, verdict);
+  }
   return verdict;
 }
 

@@ -12,5 +12,7 @@ enum class Scope {
 };
 
 Verdict Judge(const Job& job, Scope scope);
+// With what JudgeSpeed gave, which is the dearest part and changes slowly.
+Verdict Judge(const Job& job, Scope scope, Verdict of_speed);
 
 }  // namespace stepwatch

@@ -76,6 +76,13 @@ std::string Duration(int64_t nanoseconds) {
   return absl::StrFormat("%.0f min", seconds / 60);
 }
 
+std::string Bytes(double bytes) {
+  const char* const kUnits[] = {"bytes", "kB", "MB", "GB", "TB"};
+  size_t unit = 0;
+  for (; bytes >= 999.5 && unit + 1 < std::size(kUnits); ++unit) bytes /= 1000;
+  return absl::StrFormat("%.3g %s", bytes, kUnits[unit]);
+}
+
 std::string SignalName(int signal) {
   constexpr std::array<const char*, 16> kNames = {
       nullptr,  "SIGHUP",  "SIGINT",  "SIGQUIT", "SIGILL",  "SIGTRAP", "SIGABRT", "SIGBUS",
@@ -151,6 +158,21 @@ std::string Place(const Frame& frame) {
 std::string SiteSuffix(const Digest& rank, uint32_t site) {
   const std::optional<Frame> frame = UserFrame(rank, SiteStack(rank, site));
   return frame ? absl::StrCat(" (", FileName(frame->file), ":", frame->line, ")") : "";
+}
+
+void AppendGain(Finding& finding) {
+  const double cost = std::min(finding.cost.value_or(0), 0.99);
+  const bool has_passed = finding.figures.contains("until_step");
+  if (cost < 0.005) {
+    finding.summary +=
+        has_passed ? "; that cost next to nothing" : "; that costs next to nothing so far";
+  } else if (has_passed) {
+    absl::StrAppendFormat(&finding.summary, "; that cost %.0f%% of the throughput meanwhile",
+                          100 * cost);
+  } else {
+    absl::StrAppendFormat(&finding.summary, "; without that the job would run %.0f%% faster",
+                          100 * cost / (1 - cost));
+  }
 }
 
 void Locate(Finding& finding, const Digest& rank, const Stack& stack) {

@@ -15,6 +15,7 @@ std::string RankList(Ranks ranks);
 // "rank 5 (n1, cuda:5)"
 std::string RanksWithHosts(const Job& job, const Ranks& ranks);
 std::string Duration(int64_t nanoseconds);
+std::string Bytes(double bytes);
 std::string SignalName(int signal);
 std::string_view OpName(Op op);
 std::string_view DtypeName(uint8_t dtype);
@@ -31,6 +32,9 @@ const Stack& SiteStack(const Digest& rank, uint32_t site);
 std::string Place(const Frame& frame);
 // " (train.py:131)", or nothing.
 std::string SiteSuffix(const Digest& rank, uint32_t site);
+
+// Ends the summary of a finding about speed with what a cure would gain.
+void AppendGain(Finding& finding);
 
 // Sets the finding's stack, location and `at`.
 void Locate(Finding& finding, const Digest& rank, const Stack& stack);

@@ -25,5 +25,13 @@ std::string ToBytes(py::handle text);
 // A stack is a sequence of (file, function, line).
 Stack ToStack(py::handle frames);
 py::dict ToDict(const Finding& finding);
+py::dict FiguresOf(const Report& report);
+
+template <class Items, class Convert>
+py::list ToList(const Items& items, Convert convert) {
+  py::list list;
+  for (const auto& item : items) list.append(convert(item));
+  return list;
+}
 
 }  // namespace stepwatch

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "analysis/saves.h"
-#include "analysis/stragglers.h"
+#include "analysis/speed/speed.h"
 #include "analysis/words.h"
 #include "bindings/bindings.h"
 
@@ -14,13 +14,6 @@ namespace stepwatch {
 namespace {
 
 using py::literals::operator""_a;
-
-template <class Items, class Convert>
-py::list ToList(const Items& items, Convert convert) {
-  py::list list;
-  for (const auto& item : items) list.append(convert(item));
-  return list;
-}
 
 py::dict FrameToDict(const Frame& frame) {
   return py::dict("file"_a = ToText(frame.file), "function"_a = ToText(frame.function),
@@ -62,12 +55,12 @@ py::list OperationsOf(const Report& report, size_t index) {
 
 py::list StepsOf(const Report& report, size_t index) {
   return ToList(report.digests.at(index).summaries, [](const StepSummary& step) {
-    const auto seconds = [&](int64_t nanoseconds) {
-      return step.collective_wait_ns < 0 ? std::nullopt : std::optional(Seconds(nanoseconds));
+    const auto seconds = [&](float part) {
+      return step.is_timed != 0 ? std::optional(part) : std::nullopt;
     };
-    return py::dict("step"_a = step.number, "seconds"_a = Seconds(step.duration_ns),
-                    "waiting_seconds"_a = seconds(step.collective_wait_ns + step.message_wait_ns),
-                    "data_seconds"_a = seconds(step.data_ns), "gc_seconds"_a = seconds(step.gc_ns));
+    return py::dict("step"_a = step.number, "seconds"_a = step.seconds,
+                    "waiting_seconds"_a = seconds(step.waiting()),
+                    "data_seconds"_a = seconds(step.data), "gc_seconds"_a = seconds(step.gc));
   });
 }
 
@@ -98,6 +91,7 @@ py::list RanksOf(const Report& report) {
     if (const auto [role, score] = scores[rank.identity.rank]; role != nullptr) {
       entry["role"] = ToText(role->name);
       entry["z_score"] = score->z_score;
+      entry["own_change"] = score->own_change;
       if (std::isfinite(score->own_seconds)) entry["own_seconds"] = score->own_seconds;
     }
     return entry;
@@ -138,6 +132,8 @@ void BindReader(py::module_& module) {
       .def_readonly("world_size", &Report::world_size)
       .def("ranks", RanksOf)
       .def("checkpoint", CheckpointOf)
+      .def("figures", FiguresOf)
+      .def("compare_with", py::overload_cast<Report&, const Report&>(CompareWithBaseline))
       .def("operations", OperationsOf)
       .def("steps", StepsOf)
       .def("findings", [](const Report& report) { return ToList(report.verdict.findings, ToDict); })
@@ -159,8 +155,7 @@ void BindReader(py::module_& module) {
       throw py::type_error("expected contiguous float64 values, and a role for each rank");
     }
     const auto* values = static_cast<const double*>(view.ptr);
-    const OwnTimes times{view.size / roles.size(), roles.size(), {values, values + view.size}};
-    return ToList(FindStragglers(times, roles, threshold), ToDict);
+    return ToList(JudgeOwnTimes({values, values + view.size}, roles, threshold), ToDict);
   });
 }
 

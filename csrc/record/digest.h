@@ -12,6 +12,7 @@
 #include "record/losses.h"
 #include "record/notes.h"
 #include "record/orders.h"
+#include "record/steps.h"
 
 namespace stepwatch {
 
@@ -71,22 +72,6 @@ struct GroupState {
   STEPWATCH_FIELDS(group, next_seq, has_unseen_work, missed_events, operations, kinds_hash,
                    sizes_hash)
 };
-
-// From the end of the step before to the end of this one; on the device's clock if there is one.
-struct StepSummary {
-  int64_t ordinal = 0;  // counts steps, whatever numbers the job gives them
-  int64_t number = 0;
-  int64_t duration_ns = 0;
-  int64_t collective_wait_ns =
-      -1;  // negative if the waits were not sampled, or a save distorts them
-  int64_t message_wait_ns = 0;
-  int64_t data_ns = 0;
-  int64_t gc_ns = 0;
-  uint64_t pattern = 0;  // hashes which operations ran in groups of which size
-  uint32_t collectives = 0;
-  uint32_t messages = 0;
-};
-static_assert(sizeof(StepSummary) == 72);
 
 // A place in a step's sequence of operations. All zero stands for the end of the step.
 struct Call {
@@ -180,13 +165,16 @@ struct Digest {
   Workload workload;
   std::string device_model;
   std::optional<CpuDelays> cpu_delays;  // those that the summaries account for
+  StepTotals totals;
+  std::vector<StretchTime> stretches;
+  std::vector<TimingLog> timing_logs;
 
   STEPWATCH_FIELDS(identity, role, device, sites, labels, groups, next_event, lost_events, steps,
                    step_number, steps_ahead, operations, last_site, generation, tick, progress_ns,
                    longest_pause_ns, failed_ns, left_ns, phases, summaries, thinning, departures,
                    partners, raised, unwinding, crash, fatal_signal, teardown, exit, sample,
                    checkpoints, save_stalls, failed_on_device, recovering_ns, losses, orders,
-                   workload, device_model, cpu_delays)
+                   workload, device_model, cpu_delays, totals, stretches, timing_logs)
 };
 
 // The entry with this id in `sites`, `labels` or `groups`, or null.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "analysis/digester.h"
+#include "analysis/speed/baseline.h"
 #include "analysis/verdict.h"
 #include "record/chunks.h"
 #include "record/file.h"
@@ -94,6 +95,12 @@ class Replay {
   std::map<int32_t, Digester> digesters_;
 };
 
+Job JobOf(const Report& report) {
+  std::vector<const Digest*> digests;
+  for (const Digest& digest : report.digests) digests.push_back(&digest);
+  return stepwatch::JobOf(digests, report.limits);
+}
+
 Report ReadAttempt(const fs::path& folder) {
   Replay replay;
   for (const auto& [node, segments] : ListSegments(folder)) replay.ReadNode(segments);
@@ -106,11 +113,9 @@ Report ReadAttempt(const fs::path& folder) {
             : absl::StrCat("nothing in ", folder.string(),
                            " is usable: ", replay.problems.front()));
   }
-  Report report;
+  Report report{.limits = replay.limits};
   for (auto& [rank, digest] : replay.digests) report.digests.push_back(std::move(digest));
-  std::vector<const Digest*> digests;
-  for (const Digest& digest : report.digests) digests.push_back(&digest);
-  const Job job = JobOf(digests, replay.limits);
+  const Job job = JobOf(report);
   report.world_size = job.size();
   report.verdict = Judge(job, Scope::kWholeRun);
   StampDetectionTimes(report.verdict, replay.detection_times);
@@ -141,6 +146,10 @@ Report ReadReport(const fs::path& path, std::optional<int> attempt) try {
   throw UnreadableRecord(
       absl::StrCat("cannot read ", path.string(), ": ", error.code().message(),
                    ". Pass the folder that was given as --dir or STEPWATCH_DIR."));
+}
+
+void CompareWithBaseline(Report& report, const Report& baseline) {
+  CompareWithBaseline(JobOf(report), baseline.verdict, baseline.world_size, report.verdict);
 }
 
 Job JobOf(const std::vector<const Digest*>& digests, const Limits& limits) {

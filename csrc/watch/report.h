@@ -18,6 +18,7 @@ using DetectionTimes = std::map<std::string, double>;  // finding id -> Unix sec
 struct Report {
   int attempt = 0;
   int32_t world_size = 0;
+  Limits limits;
   std::vector<Digest> digests;  // by rank, without the missing ones
   Verdict verdict;
 };
@@ -29,6 +30,8 @@ struct UnreadableRecord : std::runtime_error {
 // `path` is a run directory or one attempt's folder. Uses whatever is intact, notes the rest, and
 // throws UnreadableRecord only if nothing is.
 Report ReadReport(const std::filesystem::path& path, std::optional<int> attempt);
+// Adds what has changed to the report's verdict.
+void CompareWithBaseline(Report& report, const Report& baseline);
 
 Job JobOf(const std::vector<const Digest*>& digests, const Limits& limits);
 void StampDetectionTimes(Verdict& verdict, const DetectionTimes& times);

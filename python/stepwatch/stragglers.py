@@ -17,6 +17,8 @@ def find_stragglers(
 ) -> list[Finding]:
     """Find the ranks that are persistently slower than the others in their role, worst first.
 
+    After them come the findings that blame no rank: `imbalance` and `slowdown`.
+
     `own_seconds` is a steps x ranks array or list of lists, without the time spent waiting for
     other ranks. NaN, zero and negative values count as missing. `roles` has a label for each rank.
     Raises ValueError if there is too little to compare.

@@ -32,10 +32,10 @@ class SimulatedRank {
     uint32_t group, id;
   };
 
-  // Each rank has a host and a clock of its own, and the clocks are far apart.
-  SimulatedRank(int32_t rank, int32_t world_size)
+  // Each rank has a clock of its own, and the clocks are far apart.
+  SimulatedRank(int32_t rank, int32_t world_size, int32_t host)
       : now_ns(kSecond * (1000 + 977 * (rank % 7))),
-        digester_({.identity = {rank, world_size, 100 + rank, "n" + std::to_string(rank)},
+        digester_({.identity = {rank, world_size, 100 + rank, "n" + std::to_string(host)},
                    .progress_ns = now_ns}) {
     Add(Group{.id = ++groups_,
               .key = 1,
@@ -62,15 +62,19 @@ class SimulatedRank {
     return static_cast<uint32_t>(next_index_++);
   }
 
+  uint32_t SiteAt(int line) {
+    Add(Site{static_cast<uint32_t>(line), {{"/job/train.py", "main", line}}});
+    return line;
+  }
+
   Ref Enter(const OpSpec& spec = {}) {
-    Add(Site{static_cast<uint32_t>(spec.line), {{"/job/train.py", "main", spec.line}}});
     const bool is_message = IsPointToPoint(spec.op);
     uint32_t& count =
         counts_[{spec.group, is_message ? spec.peer : 0, is_message ? spec.op : Op{}}];
     const uint32_t seq = spec.op == Op::kJoin ? 0 : count++ + !is_message;
     return {spec.group, Emit({.value = spec.bytes,
                               .seq = seq,
-                              .site = static_cast<uint32_t>(spec.line),
+                              .site = SiteAt(spec.line),
                               .group = spec.group,
                               .peer = spec.peer,
                               .tag = spec.tag,
@@ -148,8 +152,10 @@ class SimulatedRank {
 
 class SimulatedJob {
  public:
-  explicit SimulatedJob(int32_t world_size) {
-    for (int32_t rank = 0; rank < world_size; ++rank) ranks_.emplace_back(rank, world_size);
+  explicit SimulatedJob(int32_t world_size, int32_t ranks_a_host = 1) {
+    for (int32_t rank = 0; rank < world_size; ++rank) {
+      ranks_.emplace_back(rank, world_size, rank / ranks_a_host);
+    }
   }
 
   SimulatedRank& operator[](int32_t rank) { return ranks_[rank]; }

@@ -18,10 +18,24 @@ def main(argv: list[str]) -> int:
     parser.add_argument("dir", help="the folder that was given as --dir or STEPWATCH_DIR")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
+    parser.add_argument("--baseline", metavar="DIR", help="say what changed against this good run")
+    for flag, text in (
+        ("--tokens-per-step", "over all ranks; adds the throughput"),
+        ("--flops-per-step", "over all ranks; adds the MFU"),
+        ("--peak-flops", "of one device, each second; default: known for common GPUs, in bfloat16"),
+    ):
+        parser.add_argument(flag, type=float, metavar="N", help=text)
     arguments = parser.parse_args(argv)
     try:
-        report = read(arguments.dir, arguments.attempt)
-    except UnreadableRecord as error:
+        report = read(
+            arguments.dir,
+            arguments.attempt,
+            baseline=arguments.baseline,
+            tokens_per_step=arguments.tokens_per_step,
+            flops_per_step=arguments.flops_per_step,
+            peak_flops=arguments.peak_flops,
+        )
+    except (UnreadableRecord, ValueError) as error:
         say(str(error))
         return CANNOT_RUN
     if arguments.json:

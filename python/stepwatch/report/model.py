@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwatch import _core
+from stepwatch.report.figures import Change, Spike, StepParts, TimeBudget, Transfer
+from stepwatch.report.throughput import Throughput, Workload
 
 SCHEMA = 1
 
@@ -86,6 +88,7 @@ class Rank:
     role: str | None = None
     own_seconds: float | None = None
     z_score: float | None = None
+    own_change: float | None = None
     writes: Writes | None = None
 
     @classmethod
@@ -134,7 +137,7 @@ class Step:
 class Report:
     """The verdict on one attempt of a job."""
 
-    def __init__(self, record: _core.Report) -> None:
+    def __init__(self, record: _core.Report, given: Workload) -> None:
         self._record = record
         self.attempt = record.attempt
         self.world_size = record.world_size
@@ -144,6 +147,16 @@ class Report:
         self.roles = [Role(**role) for role in record.roles()]
         self.findings = [Finding.of(finding) for finding in record.findings()]
         self.notes = record.notes()
+        figures = record.figures()
+        self.time = TimeBudget.of(figures["time"], self.world_size)
+        self.step = StepParts(**figures["step"]) if figures["step"] else None
+        self.spikes = [Spike(**spike) for spike in figures["spikes"]]
+        self.transfers = [Transfer(**transfer) for transfer in figures["transfers"]]
+        self.changes = [Change(**change) for change in figures["changes"]]
+        workload = given.completed_by(**figures["workload"])
+        self.throughput = self.step and Throughput.of(workload, self.step.seconds, self.world_size)
+        if workload.flops and not workload.peak_flops:
+            self.notes.append("No MFU: the device's peak is not known; give --peak-flops.")
 
     def operations(self, rank: int) -> list[Operation]:
         """The rank's open operations and the latest others of each group, oldest first."""
@@ -171,6 +184,12 @@ class Report:
             "roles": [dataclasses.asdict(role) for role in self.roles],
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "notes": self.notes,
+            "time": dataclasses.asdict(self.time),
+            "step": self.step and dataclasses.asdict(self.step),
+            "throughput": self.throughput and dataclasses.asdict(self.throughput),
+            "spikes": [dataclasses.asdict(spike) for spike in self.spikes],
+            "transfers": [dict(vars(transfer)) for transfer in self.transfers],
+            "changes": [dataclasses.asdict(change) for change in self.changes],
         }
 
     def _index_of(self, rank: int) -> int:
@@ -180,9 +199,30 @@ class Report:
         raise KeyError(f"there is no record of rank {rank}")
 
 
-def read(path: str | os.PathLike[str], attempt: int | None = None) -> Report:
+def read(
+    path: str | os.PathLike[str],
+    attempt: int | None = None,
+    *,
+    baseline: str | os.PathLike[str] | None = None,
+    tokens_per_step: float | None = None,
+    flops_per_step: float | None = None,
+    peak_flops: float | None = None,
+) -> Report:
     """Read a finished or running job's record; by default its latest attempt.
 
-    Damage becomes a note. Raises UnreadableRecord only if nothing is usable.
+    `baseline` is the record of a good run to compare with. The other keywords take the place of
+    what the script gave `set_workload`. Damage becomes a note. Raises UnreadableRecord only if
+    nothing is usable.
     """
-    return Report(_core.read_report(os.path.expanduser(path), attempt))  # noqa: PTH111
+    given = Workload.checked(tokens_per_step, flops_per_step, peak_flops)
+    record = _read(path, attempt)
+    if baseline is not None:
+        try:
+            record.compare_with(_read(baseline, None))
+        except UnreadableRecord as error:
+            raise UnreadableRecord(f"the baseline: {error}") from None
+    return Report(record, given)
+
+
+def _read(path: str | os.PathLike[str], attempt: int | None) -> _core.Report:
+    return _core.read_report(os.path.expanduser(path), attempt)  # noqa: PTH111

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stepwatch.messages import printable
+from stepwatch.report.figure_lines import figure_lines
 from stepwatch.report.model import Finding, Report
 
 _HEADLINES = {
@@ -61,6 +62,7 @@ def _report_lines(report: Report) -> Iterator[Text]:
     for role, cv in compared[:_MOST_ROLES]:
         name = printable(role.name)
         yield Text(f'Role "{name}", {len(role.ranks)} ranks: own time has a CV of {cv:.1%}.')
+    yield from (Text(printable(line)) for line in figure_lines(report))
     yield from _checkpoint_lines(report)
     for note in report.notes:
         yield Text.assemble(("Note: ", "yellow"), printable(note))

@@ -27,7 +27,8 @@ TEST(CheckpointStall, GivesTheShareOfTheRunAndBlamesNoRank) {
   TrainAndSave(job, 5, 119, 2 * kSecond);
   const Verdict verdict = job.Judge();
   ASSERT_EQ(Gist(verdict), "checkpoint_stall/blocking[]");
-  EXPECT_EQ(verdict.findings[0].summary, "blocking saves take 25% of the run");
+  EXPECT_EQ(verdict.findings[0].summary,
+            "blocking saves take 25% of the run; without that the job would run 33% faster");
   EXPECT_FALSE(verdict.findings[0].critical);
 }
 

@@ -1,0 +1,66 @@
+#include "speed/trials.h"
+
+namespace stepwatch {
+namespace {
+
+// 4 s of start-up, then 100 steps of 100 ms, with a save of 1 s on rank 0 before the last 20.
+void Train(SimulatedTraining& training) {
+  training.job.Pass(3900 * kMillisecond);
+  training.Run(101, [](Script& script) {
+    if (script.rank == 0 && script.step == 81) script.Save(1000);
+    script.Load(5);
+    script.Compute(script.rank == 0 ? 85 : 65);
+    script.Meet({}, 10);
+  });
+}
+
+double SumOf(const TimeBudget& time) {
+  return time.startup + time.compute + time.data + time.communication + time.waiting +
+         time.checkpoints + time.hangs + time.lost_work + time.shutdown;
+}
+
+TEST(WallTime, OfAFinishedRunIsSplitIntoItsParts) {
+  SimulatedTraining training(2);
+  Train(training);
+  training.job.Pass(kSecond);
+  for (SimulatedRank& rank : training.job) rank.Finish();
+  const TimeBudget time = *training.job.Judge().time;
+  EXPECT_NEAR(time.wall, 16, 0.01);
+  EXPECT_NEAR(SumOf(time), time.wall, 1e-6);
+  EXPECT_NEAR(time.startup, 4, 0.01);
+  EXPECT_NEAR(time.compute, 7.5, 0.02);
+  EXPECT_NEAR(time.data, 0.5, 0.01);
+  EXPECT_NEAR(time.communication, 1, 0.02);
+  EXPECT_NEAR(time.waiting, 1, 0.02);
+  EXPECT_NEAR(time.checkpoints, 1, 0.01);
+  EXPECT_NEAR(time.shutdown, 1, 0.01);
+  EXPECT_EQ(time.hangs + time.lost_work, 0);
+}
+
+TEST(WallTime, AHangLosesTheWorkSinceTheLastSave) {
+  SimulatedTraining training(2);
+  Train(training);
+  training.job[0].Enter();
+  training.job.Pass(60 * kSecond);
+  EXPECT_EQ(training.job.Judge().time->lost_work, 0);  // it may yet go on
+  for (SimulatedRank& rank : training.job) {
+    rank.Add(Teardown{rank.now_ns, Teardown::Reason::kHangTimeout});
+  }
+  const TimeBudget time = *training.job.Judge().time;
+  EXPECT_NEAR(time.hangs, 60, 0.01);
+  EXPECT_NEAR(time.lost_work, 2, 0.05);
+  EXPECT_NEAR(SumOf(time), time.wall, 1e-6);
+}
+
+TEST(WallTime, ARunWithNoStepsHasNoVerdictOnSpeed) {
+  SimulatedJob job(2);
+  job.Pass(kSecond);
+  const Verdict verdict = job.Judge();
+  EXPECT_EQ(Gist(verdict), "");
+  EXPECT_FALSE(verdict.profile);
+  EXPECT_NEAR(verdict.time->startup, 1, 1e-6);
+  EXPECT_THAT(verdict.notes, testing::Contains(testing::HasSubstr("Not enough data")));
+}
+
+}  // namespace
+}  // namespace stepwatch
