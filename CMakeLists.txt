@@ -15,12 +15,24 @@ include(cmake/dependencies.cmake)
 # GCC 12 warns of overlap, wrongly, in std::string concatenation.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
+# Parsing the libraries' headers is most of the time, so each folder is one translation unit.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endfunction()
+
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
   csrc/record/*.cc csrc/analysis/*.cc csrc/telemetry/*.cc csrc/watch/*.cc csrc/checkpoint/*.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(csrc/checkpoint/checksum_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()
 add_library(stepwatch_engine STATIC ${engine_sources})
+compile_by_folder(stepwatch_engine)
 target_include_directories(stepwatch_engine PUBLIC csrc)
 target_include_directories(stepwatch_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(stepwatch_engine PUBLIC
@@ -29,6 +41,7 @@ target_link_libraries(stepwatch_engine PUBLIC
 
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/recorder/*.c csrc/recorder/*.cc csrc/bindings/*.cc)
 pybind11_add_module(_core NO_EXTRAS ${module_sources})
+compile_by_folder(_core)
 target_link_libraries(_core PRIVATE stepwatch_engine)
 # Some builds of torch bring an Abseil of their own.
 target_link_options(_core PRIVATE -Wl,--exclude-libs,ALL)
@@ -44,6 +57,9 @@ if(STEPWATCH_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cc)
   add_executable(stepwatch_tests ${test_sources})
+  compile_by_folder(stepwatch_tests)
+  # The code under test is in the engine, which stays optimised.
+  target_compile_options(stepwatch_tests PRIVATE -O1)
   target_include_directories(stepwatch_tests PRIVATE tests/cpp)
   target_link_libraries(stepwatch_tests PRIVATE stepwatch_engine GTest::gmock GTest::gtest_main)
 
