@@ -57,3 +57,9 @@ def test_a_captured_operation_records_no_event_and_takes_no_number(finished, cou
     assert [counted["capture_violations"] for counted in counters] == [0, 0]
     assert finished.report.operations(0)[-1].seq == 3 * STEPS + 1
     assert any("CUDA graphs" in note for note in finished.report.notes)
+
+
+def test_points_and_stream_waits_are_marked_in_the_same_steps_on_all_ranks(job):
+    assert job.run("device_marks.py").wait() == [0]
+    first, second = (line for line in job.output.splitlines() if line.startswith("marks in"))
+    assert first == second

@@ -39,11 +39,35 @@ PyObject* BeginPhase(PyObject* /*module*/, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* EndPhase(PyObject* /*module*/, PyObject* label) {
-  const auto id = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(label));
-  if (PyErr_Occurred() != nullptr) return nullptr;
-  if (recorder != nullptr) recorder->EndPhase(id);
+PyObject* EndPhase(PyObject* /*module*/, PyObject* arguments) {
+  uint32_t label = 0;
+  PhaseKind kind{};
+  if (PyArg_ParseTuple(arguments, "Ii", &label, &kind) == 0) return nullptr;
+  if (recorder != nullptr) recorder->EndPhase(label, kind);
   Py_RETURN_NONE;
+}
+
+PyObject* BeginOptimizerStep(PyObject* /*module*/, PyObject* /*unused*/) {
+  if (recorder != nullptr) recorder->BeginOptimizerStep();
+  Py_RETURN_NONE;
+}
+
+PyObject* BeginStreamWait(PyObject* /*module*/, PyObject* arguments) {
+  int device_index = 0;
+  long long stream_id = 0;
+  if (PyArg_ParseTuple(arguments, "iL", &device_index, &stream_id) == 0) return nullptr;
+  return PyBool_FromLong(recorder != nullptr && recorder->BeginStreamWait(device_index, stream_id));
+}
+
+PyObject* EndStreamWait(PyObject* /*module*/, PyObject* /*unused*/) {
+  if (recorder != nullptr) recorder->EndStreamWait();
+  Py_RETURN_NONE;
+}
+
+bool IsFullCollection(PyObject* info) {
+  static PyObject* const key = PyUnicode_InternFromString("generation");
+  PyObject* generation = PyDict_GetItem(info, key);
+  return generation != nullptr && PyLong_Check(generation) && PyLong_AsLong(generation) == 2;
 }
 
 PyObject* OnCollection(PyObject* /*module*/, PyObject* arguments) {
@@ -51,15 +75,19 @@ PyObject* OnCollection(PyObject* /*module*/, PyObject* arguments) {
   PyObject* info = nullptr;
   if (PyArg_ParseTuple(arguments, "UO", &phase, &info) == 0) return nullptr;
   if (recorder == nullptr) Py_RETURN_NONE;
-  PyUnicode_CompareWithASCIIString(phase, "start") == 0 ? recorder->BeginCollection()
-                                                        : recorder->EndCollection();
+  PyUnicode_CompareWithASCIIString(phase, "start") == 0
+      ? recorder->BeginCollection(IsFullCollection(info))
+      : recorder->EndCollection();
   Py_RETURN_NONE;
 }
 
 PyMethodDef hot_functions[] = {{"begin_step", BeginStep, METH_NOARGS, nullptr},
                                {"end_step", EndStep, METH_O, nullptr},
                                {"begin_phase", BeginPhase, METH_VARARGS, nullptr},
-                               {"end_phase", EndPhase, METH_O, nullptr},
+                               {"end_phase", EndPhase, METH_VARARGS, nullptr},
+                               {"begin_optimizer_step", BeginOptimizerStep, METH_NOARGS, nullptr},
+                               {"begin_stream_wait", BeginStreamWait, METH_VARARGS, nullptr},
+                               {"end_stream_wait", EndStreamWait, METH_NOARGS, nullptr},
                                {"on_collection", OnCollection, METH_VARARGS, nullptr},
                                {}};
 

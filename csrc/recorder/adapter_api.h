@@ -52,6 +52,13 @@ class Adapter {
   // These two follow up once the device has done all that is enqueued on the current stream.
   virtual void MarkStep(uint32_t id, int64_t number) = 0;
   virtual void MarkReplay() = 0;
+  // Whether this step is timed on a device, and the current stream is its own and not capturing.
+  virtual bool TimesCurrentStream() = 0;
+  // Only where that holds. `id` is a host event's, or 0.
+  virtual void MarkPoint(uint32_t id) = 0;
+  // Around a stream's wait for another. The second is due only if the first returned true.
+  virtual bool BeginStreamWait(int device_index, int64_t stream_id) = 0;
+  virtual void EndStreamWait() = 0;
   // From now on, asking which GPU has a context does not initialise CUDA.
   virtual void CudaInitialized() = 0;
   // Makes no more device calls, because the runtime is about to unload.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace stepwatch {
 namespace {
@@ -79,23 +80,55 @@ uint32_t Recorder::LabelFor(const std::string& text) {
 }
 
 void Recorder::BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns) {
-  Append({.value = timeout_ns,
-          .site = Site(),
-          .group = label,
-          .tag = static_cast<int32_t>(kind),
-          .kind = EventKind::kPhaseBegan,
-          .flags = ThreadFlags()});
+  const uint32_t id = Append({.value = timeout_ns,
+                              .site = Site(),
+                              .group = label,
+                              .tag = static_cast<int32_t>(kind),
+                              .kind = EventKind::kPhaseBegan,
+                              .flags = ThreadFlags()});
+  const bool may_run_dry = kind == PhaseKind::kData || kind == PhaseKind::kUser;
+  if (may_run_dry && MarksPoints()) adapter_->MarkPoint(id);
 }
 
-void Recorder::EndPhase(uint32_t label) {
-  Append({.group = label, .kind = EventKind::kPhaseEnded, .flags = ThreadFlags()});
+void Recorder::EndPhase(uint32_t label, PhaseKind kind) {
+  const uint32_t id =
+      Append({.group = label, .kind = EventKind::kPhaseEnded, .flags = ThreadFlags()});
+  if (kind == PhaseKind::kUser && MarksPoints()) adapter_->MarkPoint(id);
+}
+
+// Any allocation can start a collection, so this takes no lock and looks up no call site.
+void Recorder::BeginCollection(bool is_full) {
+  collection_id_ = 0;
+  if (is_full && MarksPoints()) {
+    collection_id_ = Append({.kind = EventKind::kGcBegan});
+    adapter_->MarkPoint(collection_id_);
+  }
+  collection_began_ns_ = MonotonicNs();
 }
 
 void Recorder::EndCollection() {
-  const int64_t duration = MonotonicNs() - collection_began_ns_;
-  if (collection_began_ns_ != 0 && duration >= kShortestRecordedCollectionNs) {
-    Append({.value = duration, .kind = EventKind::kGcPause});
+  const int64_t began_ns = std::exchange(collection_began_ns_, 0);
+  const int64_t duration = MonotonicNs() - began_ns;
+  if (began_ns != 0 && (collection_id_ != 0 || duration >= kShortestRecordedCollectionNs)) {
+    Append({.value = duration, .seq = collection_id_, .kind = EventKind::kGcPause});
   }
+}
+
+void Recorder::BeginOptimizerStep() {
+  if (MarksPoints()) adapter_->MarkPoint(0);
+}
+
+bool Recorder::MarksPoints() const {
+  return adapter() != nullptr && !OnBackgroundThread() && adapter_->TimesCurrentStream();
+}
+
+bool Recorder::BeginStreamWait(int device_index, int64_t stream_id) {
+  return adapter() != nullptr && !OnBackgroundThread() &&
+         adapter_->BeginStreamWait(device_index, stream_id);
+}
+
+void Recorder::EndStreamWait() {
+  if (adapter() != nullptr) adapter_->EndStreamWait();
 }
 
 void Recorder::GraphReplayed() {

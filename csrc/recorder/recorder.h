@@ -49,9 +49,13 @@ class Recorder final : public EventSink {
   void SetStep(int64_t number);
   uint32_t LabelFor(const std::string& text);
   void BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns);
-  void EndPhase(uint32_t label);
-  void BeginCollection() { collection_began_ns_ = MonotonicNs(); }
+  void EndPhase(uint32_t label, PhaseKind kind);
+  void BeginCollection(bool is_full);
   void EndCollection();
+  void BeginOptimizerStep();
+  // As the adapter's.
+  bool BeginStreamWait(int device_index, int64_t stream_id);
+  void EndStreamWait();
   void GraphReplayed();
   void Leave() { Append({.kind = EventKind::kLeft}); }
   void Add(const Note& note);
@@ -92,6 +96,7 @@ class Recorder final : public EventSink {
   void AppendStepEnd(uint32_t site);
   GroupCounters* Define(Group group, size_t size);
   bool OnBackgroundThread() const;
+  bool MarksPoints() const;
   uint8_t ThreadFlags() const { return OnBackgroundThread() ? kBackground : 0; }
 
   const int32_t world_size_;
@@ -105,6 +110,7 @@ class Recorder final : public EventSink {
   int step_depth_ = 0;
   bool steps_are_explicit_ = false;
   int64_t collection_began_ns_ = 0;
+  uint32_t collection_id_ = 0;  // of its kGcBegan, if it has one
   absl::flat_hash_map<std::string, uint32_t> labels_;
   Checkpoints checkpoints_;
 

@@ -52,6 +52,7 @@ uint8_t DeviceMarks::StreamFlags() const {
 void DeviceMarks::Mark(EventKind kind, OpRef op, uint8_t stream_flags) {
   if ((stream_flags & kCaptured) != 0) return;
   marks_in_step_.fetch_add(1, std::memory_order_relaxed);
+  if ((stream_flags & kSideStream) != 0) side_work_in_step_.store(true, std::memory_order_relaxed);
   Record(kind, op, stream_flags, step_is_sampled_.load(std::memory_order_relaxed));
 }
 
@@ -59,6 +60,7 @@ void DeviceMarks::MarkStep(uint32_t id, int64_t next_number) {
   // By number, so that all ranks sample the same steps.
   step_is_sampled_ = marks_in_step_.exchange(0) <= kMostMarksAlwaysTimed ||
                      Mix(next_number) % kSampleOneStepIn == 0;
+  side_work_in_step_before_ = side_work_in_step_.exchange(false);
   if (StreamFlags() == kCaptured) {
     sink_.FollowUp(EventKind::kStepReached, {.id = id}, kCaptured, 0);
   } else {
@@ -66,7 +68,25 @@ void DeviceMarks::MarkStep(uint32_t id, int64_t next_number) {
   }
 }
 
-void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed) {
+bool DeviceMarks::TimesCurrentStream() const { return TimesStep() && StreamFlags() == 0; }
+
+bool DeviceMarks::TimesWaitsOf(c10::StreamId stream) const {
+  if (!TimesStep() || stream != step_stream_) return false;
+  if (!side_work_in_step_ && !side_work_in_step_before_) return false;
+  try {
+    // The wait itself may draw the stream into a capture that began on the current one.
+    return StreamFlags() != kCaptured && !IsCapturing(StepStream());
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void DeviceMarks::MarkOnStepStream(EventKind kind, uint32_t id) {
+  Record(kind, {.id = id}, 0, true, StepStream());
+}
+
+void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
+                         std::optional<c10::Stream> on) {
   Marker* marker = stopping_ ? nullptr : free_.TryPop();
   if (marker == nullptr && !stopping_ && allocated_ < kMostMarkers) {
     ++allocated_;
@@ -74,7 +94,7 @@ void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed) {
   }
   if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
   try {
-    const c10::Stream stream = CurrentStream();
+    const c10::Stream stream = on ? *on : CurrentStream();
     marker->recorded_ns = MonotonicNs();
     (timed ? marker->timed : marker->untimed).record(stream);
     marker->stream = stream.id();

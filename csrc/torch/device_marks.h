@@ -6,6 +6,7 @@
 #include <c10/core/Stream.h>
 
 #include <atomic>
+#include <optional>
 #include <vector>
 
 #include "recorder/adapter_api.h"
@@ -25,6 +26,13 @@ class DeviceMarks {
   // Follows `op` up with `kind` once the device gets to this point of the current stream.
   void Mark(EventKind kind, OpRef op, uint8_t stream_flags);
   void MarkStep(uint32_t id, int64_t next_number);
+
+  bool TimesCurrentStream() const;
+  // Whether that stream runs the steps, and may be waiting for a collective on another.
+  bool TimesWaitsOf(c10::StreamId stream) const;
+  // Where one of those two holds. Ranks differ in how many of these marks they make, so they have
+  // no say in which steps are timed.
+  void MarkOnStepStream(EventKind kind, uint32_t id);
 
   // Waits a moment for the last pass.
   void Stop();
@@ -46,7 +54,11 @@ class DeviceMarks {
   };
 
   c10::Stream CurrentStream() const;
-  void Record(EventKind kind, OpRef op, uint8_t flags, bool timed);
+  c10::Stream StepStream() const { return c10::Stream(c10::Stream::UNSAFE, device_, step_stream_); }
+  bool TimesStep() const { return has_step_stream_ && step_is_sampled_; }
+  // On the current stream, unless another is given.
+  void Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
+              std::optional<c10::Stream> on = std::nullopt);
   void PollUntilStopped();
   void ResolvePending();
   bool Resolve(Marker& marker);
@@ -61,6 +73,8 @@ class DeviceMarks {
   std::atomic<bool> has_step_stream_ = false;
   std::atomic<int> marks_in_step_ = 0;
   std::atomic<bool> step_is_sampled_ = true;
+  std::atomic<bool> side_work_in_step_ = false;
+  std::atomic<bool> side_work_in_step_before_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;
 

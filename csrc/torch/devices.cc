@@ -56,6 +56,30 @@ void Devices::MarkReplay() {
   marks.Mark(EventKind::kGraphReplayed, {}, marks.StreamFlags());
 }
 
+// Unlike HasDevice this takes no lock, since a garbage collection may call it from anywhere.
+bool Devices::TimesCurrentStream() {
+  const DeviceMarks* marks = stepping_;
+  return marks != nullptr && marks->TimesCurrentStream();
+}
+
+void Devices::MarkPoint(uint32_t id) {
+  stepping_.load()->MarkOnStepStream(EventKind::kPointReached, id);
+}
+
+bool Devices::BeginStreamWait(int device_index, int64_t stream_id) {
+  DeviceMarks* marks = stepping_;
+  if (marks == nullptr || marks->device().index() != device_index ||
+      !marks->TimesWaitsOf(stream_id)) {
+    return false;
+  }
+  marks->MarkOnStepStream(EventKind::kStreamWaitBegan, 0);
+  return true;
+}
+
+void Devices::EndStreamWait() {
+  stepping_.load()->MarkOnStepStream(EventKind::kStreamWaitEnded, 0);
+}
+
 void Devices::StopPolling() {
   for (DeviceMarks* marks : by_index_) {
     if (marks != nullptr) marks->Stop();

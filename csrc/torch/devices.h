@@ -23,6 +23,10 @@ class Devices final : public Adapter {
   bool HasDevice() override;
   void MarkStep(uint32_t id, int64_t number) override { stepping_.load()->MarkStep(id, number); }
   void MarkReplay() override;
+  bool TimesCurrentStream() override;
+  void MarkPoint(uint32_t id) override;
+  bool BeginStreamWait(int device_index, int64_t stream_id) override;
+  void EndStreamWait() override;
   void CudaInitialized() override { cuda_initialized_ = true; }
   void StopPolling() override;
 

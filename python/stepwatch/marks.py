@@ -108,7 +108,7 @@ class Phase(ContextDecorator):
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         if state.recording and not state.is_compiling():
-            _core.end_phase(_label(self._name))
+            _core.end_phase(_label(self._name), self._kind)
 
 
 SAVING = Phase("checkpoint", _core.CHECKPOINT_PHASE)

@@ -36,16 +36,44 @@ def marker():
     return _native().marker()
 
 
+class Stream:
+    """What FSDP2 uses of torch.cuda.Stream, built as that is. Its events are markers."""
+
+    device_index = 0
+
+    def __init__(self, stream_id: int | None = None) -> None:
+        self.stream_id = _native().new_stream() if stream_id is None else stream_id
+
+    def record_event(self):
+        return _native().marker_of(self.stream_id)
+
+    def wait_event(self, event) -> None:
+        _native().wait_for(self.stream_id, event)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+
+def current_stream() -> Stream:
+    return Stream(_native().current_stream())
+
+
 @contextlib.contextmanager
-def side_stream() -> Iterator[None]:
-    """Makes a second stream current: ordered after this one on entry, not joined on exit."""
-    entry = marker()
-    previous = _native().exchange_stream(_side_stream_id())
+def stream(chosen: Stream) -> Iterator[None]:
+    """Makes a stream current, and orders nothing."""
+    previous = _native().exchange_stream(chosen.stream_id)
     try:
-        _native().wait_for(entry)
         yield
     finally:
         _native().exchange_stream(previous)
+
+
+@contextlib.contextmanager
+def side_stream() -> Iterator[None]:
+    """Makes a second stream current: ordered after this one on entry, not joined on exit."""
+    _side_stream().wait_stream(current_stream())
+    with stream(_side_stream()):
+        yield
 
 
 @contextlib.contextmanager
@@ -90,8 +118,8 @@ def _native() -> types.ModuleType:
 
 
 @functools.cache
-def _side_stream_id() -> int:
-    return _native().new_stream()
+def _side_stream() -> Stream:
+    return Stream()
 
 
 def _device_module() -> types.ModuleType:

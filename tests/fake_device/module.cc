@@ -29,6 +29,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
 };
 
 void EnqueueKernel(double seconds) {
@@ -60,7 +61,10 @@ c10::intrusive_ptr<c10d::Backend> CreateBackend(c10::intrusive_ptr<c10d::Store> 
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { library.impl("empty.memory_format", &Empty); }
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("empty.memory_format", &Empty);
+  library.impl("_copy_from", &Copy);
+}
 
 }  // namespace
 
@@ -72,7 +76,9 @@ PYBIND11_MODULE(fake_device_native, module) {
   py::class_<Marker>(module, "Marker")
       .def("synchronize", [](const Marker& marker) { marker.Wait(); }, without_gil);
   module.def("marker", [] { return CurrentStream().Mark(); });
-  module.def("wait_for", [](const Marker& marker) { CurrentStream().WaitFor(marker); });
+  module.def("marker_of", [](int64_t id) { return streams[id].Mark(); });
+  module.def("wait_for", [](int64_t id, const Marker& marker) { streams[id].WaitFor(marker); });
+  module.def("current_stream", [] { return current_stream_id; });
   module.def("kernel", &EnqueueKernel);
   module.def("synchronize", [] { streams.SynchronizeAll(); }, without_gil);
   module.def("new_stream", [] { return streams.Add(); });

@@ -1,4 +1,4 @@
-"""What the dispatcher does not see of a device: its start, graph replays and coalesced batches."""
+"""What the dispatcher does not see of a device: its start, replays, batches and streams' waits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,22 @@ from stepwatch import _core
 from stepwatch.hooks import wrap
 
 
+def mark_waits_of(stream_class: type) -> None:
+    """FSDP2 waits for its collectives by event. `wait_stream` calls `wait_event` too."""
+
+    @wrap(stream_class, "wait_event")
+    def wait_event(original: Callable[..., None], stream: Any, /, event: Any) -> None:
+        is_marked = _core.begin_stream_wait(stream.device_index, stream.stream_id)
+        try:
+            original(stream, event)
+        finally:
+            if is_marked:
+                _core.end_stream_wait()
+
+
 def install() -> None:
     torch.cuda._lazy_call(_core.cuda_initialized)
+    mark_waits_of(torch.cuda.Stream)
 
     @wrap(torch.cuda.CUDAGraph, "replay")
     def replay(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
