@@ -12,7 +12,7 @@ _SLOT = struct.Struct("<QqqIIIiiBBBB")
 
 
 class Kind(enum.IntEnum):
-    STEP_ENDED = 1
+    STEP_REACHED = 2
     PHASE_BEGAN = 4
     PHASE_ENDED = 5
     GC_PAUSE = 6

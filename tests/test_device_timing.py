@@ -59,7 +59,11 @@ def test_a_captured_operation_records_no_event_and_takes_no_number(finished, cou
     assert any("CUDA graphs" in note for note in finished.report.notes)
 
 
-def test_points_and_stream_waits_are_marked_in_the_same_steps_on_all_ranks(job):
+def test_points_stream_waits_and_losses_are_marked_and_nothing_synchronises(job):
     assert job.run("device_marks.py").wait() == [0]
     first, second = (line for line in job.output.splitlines() if line.startswith("marks in"))
     assert first == second
+    (finding,) = (finding for finding in job.report.findings if finding.kind == "numerics")
+    assert (finding.cause, finding.ranks, finding.step) == ("nan", [1], 102)
+    assert list((job.folder / "checkpoints").glob("step-00000101.*/.metadata"))
+    assert any(b"Fake 100" in path.read_bytes() for path in job.record.rglob("*.swr"))

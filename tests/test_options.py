@@ -32,10 +32,18 @@ def test_a_bare_4_is_not_taken_for_400_percent():
         parse_share("4")
 
 
+@pytest.mark.parametrize("steps", [0, -1, 1.5, "5m", True])
+def test_gc_every_takes_whole_steps(steps):
+    with pytest.raises(ValueError, match=r"gc_every: .* whole number of steps above 0; try 100"):
+        Options.resolve({"gc_every": steps})
+
+
 def test_a_keyword_beats_a_variable_and_options_survive_the_environment(monkeypatch):
     monkeypatch.setenv("STEPWATCH_HANG_TIMEOUT", "1m")
     monkeypatch.setenv("STEPWATCH_WARN_AFTER", "1m")
-    options = Options.resolve({"dir": "run", "warn_after": 5, "straggler_threshold": "150%"})
+    options = Options.resolve(
+        {"dir": "run", "warn_after": 5, "straggler_threshold": "150%", "gc_every": 7}
+    )
     assert (options.hang_timeout, options.warn_after) == (60, 5)
     for name, value in options.as_environment().items():
         monkeypatch.setenv(name, value)

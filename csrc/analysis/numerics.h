@@ -1,6 +1,6 @@
+// Losses that are not finite, and spikes. docs/numerics.md gives the rules.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "analysis/finding.h"
@@ -8,7 +8,12 @@
 
 namespace stepwatch {
 
-inline void ObserveLoss(Losses&, const Event&) {}
-inline std::vector<Finding> FindNumerics(const Job&, bool /*only_ongoing*/) { return {}; }
+// The first stage: one rank's losses, into episodes.
+void ObserveLoss(Losses& losses, const Event& event);
+// The second: the episodes of all ranks, into findings.
+std::vector<Finding> FindNumerics(const Job& job, bool only_ongoing);
+
+// A spike that does not leap must last this long.
+inline constexpr int kStepsOfASpike = 3;
 
 }  // namespace stepwatch

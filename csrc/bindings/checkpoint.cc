@@ -9,6 +9,7 @@
 
 #include "bindings/bindings.h"
 #include "checkpoint/load.h"
+#include "checkpoint/loss_guard.h"
 #include "checkpoint/save.h"
 
 namespace stepwatch {
@@ -123,6 +124,11 @@ void BindSaving(py::module_& module) {
            "damaged"_a = std::vector<std::string>())
       .def_readonly("folder", &Destination::folder)
       .def_readonly("step", &Destination::step)
+      .def_readonly("captured_ns", &Destination::captured_ns)
+      .def("guard_against_nan",
+           [](const Destination& to) {
+             LossGuard::OfProcess().Saving(to.folder.parent_path(), to.serial, to.captured_ns);
+           })
       .def("abandon", [](const Destination& to, const py::str& reason) {
         Committer(to).Abandon(ToBytes(reason));
       });
@@ -196,6 +202,11 @@ void BindLoading(py::module_& module) {
       }
     }
     return committed;
+  });
+  module.def("guard_loaded_against_nan", [](const std::filesystem::path& checkpoint) {
+    if (const std::optional<Folder> folder = ParseFolder(checkpoint.filename())) {
+      LossGuard::OfProcess().Loaded(checkpoint.parent_path(), folder->serial);
+    }
   });
   module.def("is_stock_checkpoint", Reader::IsStock);
   py::class_<Reader>(module, "Reader")

@@ -7,12 +7,14 @@
 #include <sys/mman.h>
 
 #include "bindings/bindings.h"
+#include "checkpoint/loss_guard.h"
 #include "recorder/process_hooks.h"
 
 namespace stepwatch {
 namespace {
 
 Recorder* recorder = nullptr;
+PyObject* after_step = nullptr;
 
 Recorder& Current() {
   if (recorder == nullptr) throw std::logic_error("the recorder has not been started");
@@ -25,8 +27,34 @@ PyObject* BeginStep(PyObject* /*module*/, PyObject* /*unused*/) {
   Py_RETURN_NONE;
 }
 
+PyObject* FollowStep(bool has_ended) {
+  if (has_ended && after_step != nullptr && recorder->active())
+    return PyObject_CallNoArgs(after_step);
+  Py_RETURN_NONE;
+}
+
 PyObject* EndStep(PyObject* /*module*/, PyObject* completed) {
-  if (recorder != nullptr) recorder->EndStep(completed == Py_True);
+  return FollowStep(recorder != nullptr && recorder->EndStep(completed == Py_True));
+}
+
+PyObject* InferStep(PyObject* /*module*/, PyObject* /*unused*/) {
+  return FollowStep(recorder != nullptr && recorder->InferStep());
+}
+
+// Checkpoints are guarded also in a job that is not recorded.
+PyObject* AddLoss(PyObject* /*module*/, PyObject* number) {
+  const double value = PyFloat_AsDouble(number);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  const int64_t given_ns = MonotonicNs();
+  if (recorder != nullptr) recorder->AddLoss(value, given_ns);
+  checkpoint::LossGuard::OfProcess().Observe(value, given_ns);
+  Py_RETURN_NONE;
+}
+
+PyObject* AddDeviceLoss(PyObject* /*module*/, PyObject* address) {
+  void* tensor = PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  if (recorder != nullptr) recorder->AddDeviceLoss(tensor);
   Py_RETURN_NONE;
 }
 
@@ -83,6 +111,9 @@ PyObject* OnCollection(PyObject* /*module*/, PyObject* arguments) {
 
 PyMethodDef hot_functions[] = {{"begin_step", BeginStep, METH_NOARGS, nullptr},
                                {"end_step", EndStep, METH_O, nullptr},
+                               {"infer_step", InferStep, METH_NOARGS, nullptr},
+                               {"add_loss", AddLoss, METH_O, nullptr},
+                               {"add_device_loss", AddDeviceLoss, METH_O, nullptr},
                                {"begin_phase", BeginPhase, METH_VARARGS, nullptr},
                                {"end_phase", EndPhase, METH_VARARGS, nullptr},
                                {"begin_optimizer_step", BeginOptimizerStep, METH_NOARGS, nullptr},
@@ -127,10 +158,10 @@ void BindCheckpointNotes(py::module_& module) {
       "step"_a, "bytes"_a, "seconds"_a, "p99_seconds"_a, "slowest_seconds"_a);
   module.def(
       "checkpoint_committed",
-      [](int64_t step, const py::str& path) {
-        Current().CheckpointCommitted({step, ToBytes(path)});
+      [](int64_t step, const py::str& path, int64_t captured_ns) {
+        Current().CheckpointCommitted({step, ToBytes(path), captured_ns});
       },
-      "step"_a, "path"_a);
+      "step"_a, "path"_a, "captured_ns"_a = 0);
 }
 
 }  // namespace
@@ -163,7 +194,14 @@ void BindRecorder(py::module_& module) {
     if (Adapter* adapter = Current().adapter()) adapter->StopPolling();
   });
 
-  module.def("infer_step", [] { Current().InferStep(); });
+  module.def("call_after_steps",
+             [](py::object callback) { after_step = callback.release().ptr(); });
+  module.def("set_workload", [](double tokens, double flops, double peak_flops) {
+    Current().SetWorkload({tokens, flops, peak_flops});
+  });
+  module.def("name_device_model", [](const std::string& device, const py::str& model) {
+    Current().NameDeviceModel(device, ToBytes(model));
+  });
   module.def("last_step", [] { return Current().last_step(); });
   module.def("set_step", [](int64_t number) { Current().SetStep(number); });
   module.def("set_role", [](const py::str& name) { Current().Add(Role{ToBytes(name)}); });

@@ -8,6 +8,7 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/dcp_format.h"
 #include "checkpoint/files.h"
+#include "checkpoint/loss_guard.h"
 #include "checkpoint/merge.h"
 #include "record/run_directory.h"
 
@@ -83,6 +84,9 @@ bool Committer::AwaitOthers(Progress& progress, auto condition) const {
 }
 
 void Committer::Finish(std::vector<Entry> entries, int64_t file_bytes, Progress& progress) {
+  if (to_.retention.keep != 0) {
+    LossGuard::OfProcess().Settle(to_.folder.parent_path(), to_.serial, progress);
+  }
   Manifest own{to_.token, to_.step, to_.world_size, {file_bytes}, std::move(entries)};
   to_.rank == 0 ? Lead(std::move(own), progress) : Follow(own, progress);
 }

@@ -23,6 +23,7 @@ struct Destination {
   int32_t rank = 0;
   int32_t world_size = 1;
   Retention retention;
+  int64_t captured_ns = MonotonicNs();
 };
 
 class Committer {

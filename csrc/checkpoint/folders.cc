@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <fstream>
 #include <optional>
+#include <span>
 
 #include "absl/strings/str_format.h"
 #include "checkpoint/manifest.h"
@@ -16,18 +17,52 @@ namespace {
 namespace fs = std::filesystem;
 using State = Folder::State;
 
-// A name is ours only if we would write it just so.
-std::optional<Folder> ParseFolder(const std::string& name) {
-  Folder folder;
-  if (std::sscanf(name.c_str() + (name.starts_with('.') ? 1 : 0), "step-%18" SCNd64 ".%18" SCNd64,
-                  &folder.step, &folder.serial) != 2) {
-    return std::nullopt;
-  }
-  for (const State state : {State::kCommitted, State::kPartial, State::kPruned}) {
-    folder.state = state;
-    if (folder.Name() == name) return folder;
+// Ranks may see one NaN a step apart, and so pin up to three saves for it.
+constexpr int kNanPinsKept = 3;
+
+std::optional<Pin> ParsePin(const std::string& name) {
+  Pin pin;
+  if (std::sscanf(name.c_str(), ".%*[^.].%18" SCNd64, &pin.serial) != 1) return std::nullopt;
+  using enum Pin::Kind;
+  for (const Pin::Kind kind : {kNan, kNanFromStart, kUnseenLosses}) {
+    pin.kind = kind;
+    if (pin.Name() == name) return pin;
   }
   return std::nullopt;
+}
+
+// The serials that stay pinned after the commit of save `serial`. Other pins are
+// removed, so that NaNs that come and go cannot fill the disk.
+std::vector<int64_t> RenewPins(const fs::path& root, int64_t serial) {
+  std::vector<Pin> pins;
+  for (const fs::directory_entry& entry : fs::directory_iterator(root)) {
+    if (const std::optional<Pin> pin = ParsePin(entry.path().filename())) pins.push_back(*pin);
+  }
+  std::ranges::sort(pins, std::greater(), &Pin::serial);
+  // Another rank may have begun the next save. Any later pin is of checkpoints that are gone.
+  const auto current =
+      std::ranges::find_if(pins, [&](Pin pin) { return pin.serial <= serial + 1; });
+  std::vector<Pin> kept;
+  std::optional<Pin> first_bad_start;  // since the latest NaN; later starts only resumed from it
+  int nans = 0;
+  for (const Pin pin : std::span(current, pins.end())) {
+    if (pin.kind == Pin::Kind::kNanFromStart) {
+      if (nans == 0) first_bad_start = pin;
+    } else if (pin.kind == Pin::Kind::kUnseenLosses || nans++ < kNanPinsKept) {
+      kept.push_back(pin);
+    }
+  }
+  if (first_bad_start) kept.push_back(*first_bad_start);
+  std::vector<int64_t> serials;
+  for (const Pin pin : pins) {
+    const bool holds = std::ranges::count(kept, pin) > 0;
+    if (holds) serials.push_back(pin.serial);
+    if (!holds || pin.kind == Pin::Kind::kUnseenLosses) {
+      std::error_code ignored;  // it holds nothing back any more
+      fs::remove(root / pin.Name(), ignored);
+    }
+  }
+  return serials;
 }
 
 std::optional<uint64_t> TokenOf(const fs::path& file) {
@@ -112,6 +147,25 @@ std::string Folder::Name() const {
   return "." + name + (state == State::kPartial ? ".partial" : ".pruned");
 }
 
+// A name is ours only if we would write it just so.
+std::optional<Folder> ParseFolder(const std::string& name) {
+  Folder folder;
+  if (std::sscanf(name.c_str() + (name.starts_with('.') ? 1 : 0), "step-%18" SCNd64 ".%18" SCNd64,
+                  &folder.step, &folder.serial) != 2) {
+    return std::nullopt;
+  }
+  for (const State state : {State::kCommitted, State::kPartial, State::kPruned}) {
+    folder.state = state;
+    if (folder.Name() == name) return folder;
+  }
+  return std::nullopt;
+}
+
+std::string Pin::Name() const {
+  constexpr const char* kWords[] = {"before-nan", "before-nan-from-start", "before-unseen-losses"};
+  return absl::StrFormat(".%s.%d", kWords[static_cast<int>(kind)], serial);
+}
+
 std::vector<Folder> ListFolders(const fs::path& root) {
   std::vector<Folder> folders = ListAll(root);
   std::erase_if(folders, [&](const Folder& folder) {
@@ -128,15 +182,20 @@ int64_t LastSerial(const fs::path& root) {
 std::string Prune(const fs::path& root, int64_t serial, const Retention& retention) try {
   std::string problem;
   int64_t kept = 0;
+  std::vector<int64_t> pins = RenewPins(root, serial);
   for (const Folder& folder : ListAll(root)) {
     const fs::path path = root / folder.Name();
     if (folder.serial > serial || fs::is_symlink(path)) continue;
     if (folder.state == State::kCommitted) {
       if (retention.keep == 0 || !WasCommittedByUs(path)) continue;
+      const bool is_whole = std::ranges::count(retention.damaged, folder.Name()) == 0;
+      const auto holds_it = [&](int64_t pinned) { return pinned >= folder.serial; };
+      const bool is_pinned = is_whole && std::erase_if(pins, holds_it) > 0;
       if (kept < retention.keep) {
-        kept += std::ranges::count(retention.damaged, folder.Name()) == 0;
+        kept += is_whole;
         continue;
       }
+      if (is_pinned) continue;
       if (retention.keep_every != 0 && folder.step % retention.keep_every == 0) continue;
     }
     try {

@@ -3,10 +3,13 @@
 //   ROOT/step-00000400.7/            the seventh save into ROOT, committed
 //   ROOT/.step-00000500.8.partial/   being written, or abandoned
 //   ROOT/.step-00000100.4.pruned/    being deleted
+//   ROOT/.before-nan.5               an empty file that keeps the fifth save from being pruned
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +30,22 @@ struct Folder {
   State state = State::kCommitted;
 
   std::string Name() const;
+};
+
+std::optional<Folder> ParseFolder(const std::string& name);
+
+// Keeps the latest checkpoint that is no later than save `serial`, whose own may have failed.
+struct Pin {
+  enum class Kind {
+    kNan,
+    kNanFromStart,  // no finite loss came first, so that checkpoint may be the cause
+    kUnseenLosses,  // a device has not delivered them; it holds for one commit
+  };
+  Kind kind{};
+  int64_t serial = 0;
+
+  std::string Name() const;
+  auto operator<=>(const Pin&) const = default;
 };
 
 // The latest save first. It leaves out folders that pruning has emptied of all but a user's files.

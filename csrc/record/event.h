@@ -50,7 +50,7 @@ enum class EventKind : uint8_t {
   kPointReached,     // the step's stream got to where the host was at event `seq`, or 0 for none
   kStreamWaitBegan,  // the step's stream waits for another stream
   kStreamWaitEnded,
-  kLoss,
+  kLoss,  // see losses.h
 };
 
 enum class PhaseKind : int32_t { kUser, kData, kCheckpoint, kLoad };

@@ -49,15 +49,16 @@ bool RingWriter::Add(const Note& note) {
   return true;
 }
 
-void RingWriter::Replace(const Checkpoints& checkpoints) {
+void RingWriter::Replace(RingMemory::LatestKind kind, const Note& note) {
   std::string bytes;
-  Encoder(bytes).Put(checkpoints);
+  Encoder(bytes).Put(note);
   if (bytes.size() > RingMemory::kLatestBytes) return;  // no valid path is that long
   const std::lock_guard lock(notes_mutex_);
-  const uint64_t version = memory_->latest_version.load(std::memory_order_relaxed) + 1;
+  RingMemory::Latest& latest = memory_->latest[kind];
+  const uint64_t version = latest.version.load(std::memory_order_relaxed) + 1;
   std::atomic_thread_fence(std::memory_order_release);
-  std::ranges::copy(bytes, memory_->latest[version % 2]);
-  memory_->latest_version.store(version, std::memory_order_release);
+  std::ranges::copy(bytes, latest.halves[version % 2]);
+  latest.version.store(version, std::memory_order_release);
 }
 
 RingReader::RingReader(int fd) {
@@ -102,21 +103,22 @@ RingReader::Drained RingReader::Drain(bool writer_gone) {
       next_note_byte_ = end;
       while (!decoder.done()) drained.notes.push_back(decoder.Read<Note>());
     }
-    ReadLatest(drained.notes);
+    for (int kind = 0; kind < RingMemory::kLatestKinds; ++kind) ReadLatest(kind, drained.notes);
   } catch (const MalformedBytes&) {  // NOLINT(bugprone-empty-catch)
     // A crashing rank can scribble on its own memory; its events still count.
   }
   return drained;
 }
 
-void RingReader::ReadLatest(std::vector<Note>& notes) {
-  const uint64_t version = memory_->latest_version.load(std::memory_order_acquire);
-  if (version == latest_version_) return;
-  const std::string bytes(memory_->latest[version % 2], RingMemory::kLatestBytes);
+void RingReader::ReadLatest(int kind, std::vector<Note>& notes) {
+  const RingMemory::Latest& latest = memory_->latest[kind];
+  const uint64_t version = latest.version.load(std::memory_order_acquire);
+  if (version == latest_versions_[kind]) return;
+  const std::string bytes(latest.halves[version % 2], RingMemory::kLatestBytes);
   std::atomic_thread_fence(std::memory_order_acquire);
-  if (memory_->latest_version.load() != version) return;  // it may be torn; the next drain retries
-  latest_version_ = version;
-  notes.emplace_back(Decoder(bytes).Read<Checkpoints>());
+  if (latest.version.load() != version) return;  // it may be torn; the next drain retries
+  latest_versions_[kind] = version;
+  notes.push_back(Decoder(bytes).Read<Note>());
 }
 
 }  // namespace stepwatch

@@ -25,14 +25,20 @@ struct RingMemory {
     Event event;
   };
 
+  // A note that replaces the one before. Its halves are written in turn, so that a rank that is
+  // killed in one leaves the other whole.
+  struct Latest {
+    std::atomic<uint64_t> version;
+    char halves[2][kLatestBytes];
+  };
+  enum LatestKind { kCheckpoints, kWorkload, kLatestKinds };
+
   alignas(64) std::atomic<uint64_t> head;
   alignas(64) std::atomic<uint64_t> note_bytes;
   std::atomic<int64_t> poller_seen_ns;
-  std::atomic<uint64_t> latest_version;
   alignas(64) Slot slots[kSlots];
   char notes[kNoteBytes];
-  // Written in turn, so that a rank that is killed in one leaves the other whole.
-  char latest[2][kLatestBytes];
+  Latest latest[kLatestKinds];
 };
 
 class RingWriter {
@@ -55,13 +61,16 @@ class RingWriter {
 
   // False if there is no room left.
   bool Add(const Note& note);
-  // Unlike the list of notes, this never fills up, however often a job saves.
-  void Replace(const Checkpoints& checkpoints);
+  // Unlike the list of notes, these never fill up, however often a job calls them.
+  void Replace(const Checkpoints& checkpoints) { Replace(RingMemory::kCheckpoints, checkpoints); }
+  void ReplaceWorkload(const Workload& workload) { Replace(RingMemory::kWorkload, workload); }
 
   void PollerSeen() { memory_->poller_seen_ns.store(MonotonicNs(), std::memory_order_relaxed); }
   int fd() const { return file_.fd(); }
 
  private:
+  void Replace(RingMemory::LatestKind kind, const Note& note);
+
   File file_;
   RingMemory* memory_;
   std::mutex notes_mutex_;
@@ -90,10 +99,10 @@ class RingReader {
   int64_t poller_seen_ns() const { return memory_->poller_seen_ns.load(); }
 
  private:
-  void ReadLatest(std::vector<Note>& notes);
+  void ReadLatest(int kind, std::vector<Note>& notes);
 
   const RingMemory* memory_;
-  uint64_t latest_version_ = 0;
+  uint64_t latest_versions_[RingMemory::kLatestKinds] = {};
   uint64_t next_event_ = 0;
   uint64_t next_note_byte_ = 0;
   int drains_at_hole_ = 0;

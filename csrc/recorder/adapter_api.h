@@ -37,6 +37,10 @@ class EventSink {
   virtual void FollowUp(EventKind kind, OpRef op, uint8_t flags, int64_t device_ns) = 0;
   virtual void GroupFailed(GroupCounters* group, uint8_t flags) = 0;
 
+  // One of these for each loss that MarkLoss took.
+  virtual void LossArrived(int64_t step, double value, int64_t given_ns) = 0;
+  virtual void LossMissed() = 0;
+
   virtual void UseDevice(const char* name) = 0;
   virtual void PollerSeen() = 0;
 
@@ -59,6 +63,8 @@ class Adapter {
   // Around a stream's wait for another. The second is due only if the first returned true.
   virtual bool BeginStreamWait(int device_index, int64_t stream_id) = 0;
   virtual void EndStreamWait() = 0;
+  // Takes the loss in a c10::TensorImpl of that device, or returns false.
+  virtual bool MarkLoss(void* tensor, int64_t step) = 0;
   // From now on, asking which GPU has a context does not initialise CUDA.
   virtual void CudaInitialized() = 0;
   // Makes no more device calls, because the runtime is about to unload.

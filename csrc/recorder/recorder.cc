@@ -7,6 +7,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "checkpoint/loss_guard.h"
+#include "record/losses.h"
+
 namespace stepwatch {
 namespace {
 
@@ -47,14 +50,17 @@ void Recorder::BeginStep() {
   if (step_depth_++ == 0) Append({.site = Site(), .kind = EventKind::kStepBegan});
 }
 
-void Recorder::EndStep(bool completed) {
-  if (step_depth_ == 0) return;  // the recording began within this step
-  --step_depth_;
-  if (step_depth_ == 0 && completed) AppendStepEnd(0);
+bool Recorder::EndStep(bool completed) {
+  if (step_depth_ == 0) return false;  // the recording began within this step
+  if (--step_depth_ > 0 || !completed) return false;
+  AppendStepEnd(0);
+  return true;
 }
 
-void Recorder::InferStep() {
-  if (!steps_are_explicit_) AppendStepEnd(Site());
+bool Recorder::InferStep() {
+  if (steps_are_explicit_) return false;
+  AppendStepEnd(Site());
+  return true;
 }
 
 void Recorder::AppendStepEnd(uint32_t site) {
@@ -65,6 +71,58 @@ void Recorder::AppendStepEnd(uint32_t site) {
                               .kind = EventKind::kStepEnded,
                               .flags = static_cast<uint8_t>(on_device ? kOnDevice : 0)});
   if (on_device) adapter_->MarkStep(id, step_number_);
+  ended_step_ = last_step();
+  workload_.EndStep();
+  PublishWorkload();
+}
+
+// Between marked steps, a loss is that of the step before.
+int64_t Recorder::StepOfLoss() const {
+  return steps_are_explicit_ && step_depth_ == 0 ? ended_step_.value_or(step_number_)
+                                                 : step_number_;
+}
+
+void Recorder::AppendLoss(int64_t step, double value, int64_t given_ns) {
+  if (active()) ring_.Append(Loss{step, value, given_ns}.ToEvent(MonotonicNs()));
+}
+
+void Recorder::AddDeviceLoss(void* tensor) {
+  if (adapter() != nullptr && adapter_->HasDevice() && adapter_->MarkLoss(tensor, StepOfLoss())) {
+    checkpoint::LossGuard::OfProcess().Expect();
+  }
+}
+
+void Recorder::LossArrived(int64_t step, double value, int64_t given_ns) {
+  AppendLoss(step, value, given_ns);
+  checkpoint::LossGuard::OfProcess().Observe(value, given_ns);
+  checkpoint::LossGuard::OfProcess().Delivered();
+}
+
+void Recorder::LossMissed() { checkpoint::LossGuard::OfProcess().Delivered(); }
+
+void Recorder::SetWorkload(const Workload& given) {
+  workload_.Set(given);
+  PublishWorkload();
+}
+
+void Recorder::PublishWorkload() {
+  const Workload mean = workload_.mean();
+  if (!active() || mean.Fields() == std::as_const(published_workload_).Fields()) return;
+  published_workload_ = mean;
+  ring_.ReplaceWorkload(mean);
+}
+
+void Recorder::NameDeviceModel(const std::string& device, std::string model) {
+  const std::lock_guard lock(models_mutex_);
+  device_models_[device] = std::move(model);
+}
+
+void Recorder::UseDevice(const char* name) {
+  Add(DeviceInUse{name});
+  const std::lock_guard lock(models_mutex_);
+  if (const auto model = device_models_.find(name); model != device_models_.end()) {
+    Add(DeviceModel{model->second});
+  }
 }
 
 void Recorder::SetStep(int64_t number) {

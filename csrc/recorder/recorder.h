@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "record/ring.h"
 #include "recorder/adapter_api.h"
 #include "recorder/call_sites.h"
+#include "recorder/mean_workload.h"
 
 namespace stepwatch {
 
@@ -43,8 +45,9 @@ class Recorder final : public EventSink {
 
   // Callers of this block hold the GIL.
   void BeginStep();
-  void EndStep(bool completed);
-  void InferStep();  // does nothing once a step has been marked explicitly
+  // These two return whether a step has ended.
+  bool EndStep(bool completed);
+  bool InferStep();  // does nothing once a step has been marked explicitly
   int64_t last_step() const { return step_number_ - 1; }
   void SetStep(int64_t number);
   uint32_t LabelFor(const std::string& text);
@@ -57,6 +60,12 @@ class Recorder final : public EventSink {
   bool BeginStreamWait(int device_index, int64_t stream_id);
   void EndStreamWait();
   void GraphReplayed();
+  void AddLoss(double value, int64_t given_ns) { AppendLoss(StepOfLoss(), value, given_ns); }
+  // `tensor` is a c10::TensorImpl.
+  void AddDeviceLoss(void* tensor);
+  void SetWorkload(const Workload& given);
+  // By the names that UseDevice gets, such as "cuda:0".
+  void NameDeviceModel(const std::string& device, std::string model);
   void Leave() { Append({.kind = EventKind::kLeft}); }
   void Add(const Note& note);
   // This rank's part of one save is durable. The last two are latencies of single writes.
@@ -88,12 +97,17 @@ class Recorder final : public EventSink {
   void Reject(GroupCounters* group, const Event& event, OpRef op) override;
   void FollowUp(EventKind kind, OpRef op, uint8_t flags, int64_t device_ns) override;
   void GroupFailed(GroupCounters* group, uint8_t flags) override;
-  void UseDevice(const char* name) override { Add(DeviceInUse{name}); }
+  void LossArrived(int64_t step, double value, int64_t given_ns) override;
+  void LossMissed() override;
+  void UseDevice(const char* name) override;
   void PollerSeen() override { ring_.PollerSeen(); }
 
  private:
   uint32_t Site() { return active() ? sites_.Current() : 0; }
   void AppendStepEnd(uint32_t site);
+  int64_t StepOfLoss() const;
+  void AppendLoss(int64_t step, double value, int64_t given_ns);
+  void PublishWorkload();
   GroupCounters* Define(Group group, size_t size);
   bool OnBackgroundThread() const;
   bool MarksPoints() const;
@@ -107,12 +121,18 @@ class Recorder final : public EventSink {
   std::atomic<pthread_t> stepping_thread_ = pthread_self();
 
   int64_t step_number_ = 0;
+  std::optional<int64_t> ended_step_;
   int step_depth_ = 0;
   bool steps_are_explicit_ = false;
   int64_t collection_began_ns_ = 0;
   uint32_t collection_id_ = 0;  // of its kGcBegan, if it has one
   absl::flat_hash_map<std::string, uint32_t> labels_;
   Checkpoints checkpoints_;
+  MeanWorkload workload_;
+  Workload published_workload_;
+
+  std::mutex models_mutex_;
+  absl::flat_hash_map<std::string, std::string> device_models_;
 
   std::recursive_mutex groups_mutex_;
   uint32_t generation_ = 0;

@@ -85,14 +85,33 @@ void DeviceMarks::MarkOnStepStream(EventKind kind, uint32_t id) {
   Record(kind, {.id = id}, 0, true, StepStream());
 }
 
-void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
-                         std::optional<c10::Stream> on) {
+bool DeviceMarks::MarkLoss(const at::Tensor& loss, int64_t step) {
+  if (stopping_ || StreamFlags() == kCaptured) return false;
+  const int64_t given_ns = MonotonicNs();
+  LossSlots::Slot* slot = nullptr;
+  try {
+    slot = losses_.CopyIn(loss);
+  } catch (const std::exception&) {
+    return false;  // a broken device: the job's own next call will say so
+  }
+  // Without a marker the slot is never reused, since nothing tells when its copy is done.
+  Marker* marker = slot != nullptr ? TryRecord(false) : nullptr;
+  if (marker == nullptr) return false;
+  slot->step = step;
+  slot->given_ns = given_ns;
+  marker->kind = EventKind::kLoss;
+  marker->loss = slot;
+  submitted_.Push(marker);
+  return true;
+}
+
+DeviceMarks::Marker* DeviceMarks::TryRecord(bool timed, std::optional<c10::Stream> on) {
   Marker* marker = stopping_ ? nullptr : free_.TryPop();
   if (marker == nullptr && !stopping_ && allocated_ < kMostMarkers) {
     ++allocated_;
     marker = new Marker(device_.type());
   }
-  if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
+  if (marker == nullptr) return nullptr;
   try {
     const c10::Stream stream = on ? *on : CurrentStream();
     marker->recorded_ns = MonotonicNs();
@@ -100,13 +119,20 @@ void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
     marker->stream = stream.id();
   } catch (const std::exception&) {
     free_.Push(marker);
-    return sink_.FollowUp(kind, op, kUntracked, 0);
+    return nullptr;
   }
+  marker->is_timed = timed;
+  return marker;
+}
+
+void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
+                         std::optional<c10::Stream> on) {
+  Marker* marker = TryRecord(timed, on);
+  if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
   if (kind == EventKind::kStepReached) {
     step_stream_ = marker->stream;
     has_step_stream_ = true;
   }
-  marker->is_timed = timed;
   marker->kind = kind;
   marker->op = op;
   marker->flags = flags;
@@ -162,14 +188,21 @@ void DeviceMarks::ResolvePending() {
 }
 
 bool DeviceMarks::Resolve(Marker& marker) {
+  const bool is_loss = marker.kind == EventKind::kLoss;
   try {
     if (!marker.event().query()) return false;
-    sink_.FollowUp(marker.kind, marker.op, marker.flags,
-                   marker.is_timed ? DeviceTimeOf(marker) : 0);
+    is_loss ? Deliver(marker.loss)
+            : sink_.FollowUp(marker.kind, marker.op, marker.flags,
+                             marker.is_timed ? DeviceTimeOf(marker) : 0);
   } catch (const std::exception&) {
-    sink_.FollowUp(marker.kind, marker.op, kUntracked, 0);
+    is_loss ? sink_.LossMissed() : sink_.FollowUp(marker.kind, marker.op, kUntracked, 0);
   }
   return true;
+}
+
+void DeviceMarks::Deliver(LossSlots::Slot* loss) {
+  const LossSlots::Slot facts = *loss;  // another thread may reuse the slot once it is taken
+  sink_.LossArrived(facts.step, losses_.Take(loss), facts.given_ns);
 }
 
 // On the host's scale. An event happens between its recording and our seeing it; keeping within

@@ -11,6 +11,7 @@
 
 #include "recorder/adapter_api.h"
 #include "torch/free_list.h"
+#include "torch/loss_slots.h"
 
 namespace stepwatch {
 
@@ -34,6 +35,9 @@ class DeviceMarks {
   // no say in which steps are timed.
   void MarkOnStepStream(EventKind kind, uint32_t id);
 
+  // False if the loss cannot be taken now.
+  bool MarkLoss(const at::Tensor& loss, int64_t step);
+
   // Waits a moment for the last pass.
   void Stop();
 
@@ -49,6 +53,7 @@ class DeviceMarks {
     EventKind kind{};
     OpRef op;
     uint8_t flags = 0;
+    LossSlots::Slot* loss = nullptr;  // of kLoss
     c10::StreamId stream = 0;
     int64_t recorded_ns = 0;
   };
@@ -56,18 +61,21 @@ class DeviceMarks {
   c10::Stream CurrentStream() const;
   c10::Stream StepStream() const { return c10::Stream(c10::Stream::UNSAFE, device_, step_stream_); }
   bool TimesStep() const { return has_step_stream_ && step_is_sampled_; }
-  // On the current stream, unless another is given.
+  // These record on the current stream, unless another is given. The first is null if it cannot.
+  Marker* TryRecord(bool timed, std::optional<c10::Stream> on = std::nullopt);
   void Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
               std::optional<c10::Stream> on = std::nullopt);
   void PollUntilStopped();
   void ResolvePending();
   bool Resolve(Marker& marker);
+  void Deliver(LossSlots::Slot* loss);
   int64_t DeviceTimeOf(Marker& marker);
 
   EventSink& sink_;
   const c10::Device device_;
   FreeList<Marker> free_;
   FreeList<Marker> submitted_;
+  LossSlots losses_;
   std::atomic<int> allocated_ = 0;
   std::atomic<c10::StreamId> step_stream_ = 0;
   std::atomic<bool> has_step_stream_ = false;

@@ -80,6 +80,13 @@ void Devices::EndStreamWait() {
   stepping_.load()->MarkOnStepStream(EventKind::kStreamWaitEnded, 0);
 }
 
+bool Devices::MarkLoss(void* tensor, int64_t step) {
+  const at::Tensor loss(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
+      static_cast<c10::TensorImpl*>(tensor)));
+  return IsPlainLoss(loss) && loss.device().type() == stepping_.load()->device().type() &&
+         For(loss.device()).MarkLoss(loss, step);
+}
+
 void Devices::StopPolling() {
   for (DeviceMarks* marks : by_index_) {
     if (marks != nullptr) marks->Stop();

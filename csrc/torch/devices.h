@@ -27,6 +27,7 @@ class Devices final : public Adapter {
   void MarkPoint(uint32_t id) override;
   bool BeginStreamWait(int device_index, int64_t stream_id) override;
   void EndStreamWait() override;
+  bool MarkLoss(void* tensor, int64_t step) override;
   void CudaInitialized() override { cuda_initialized_ = true; }
   void StopPolling() override;
 

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from stepwatch._core import CheckpointError
-from stepwatch.marks import phase, set_role, set_step, step
+from stepwatch.marks import phase, record_loss, set_role, set_step, set_workload, step
 from stepwatch.options import Options
 from stepwatch.report.model import Finding, Report, UnreadableRecord, read
 from stepwatch.stragglers import find_stragglers
@@ -28,8 +28,10 @@ __all__ = [
     "init",
     "phase",
     "read",
+    "record_loss",
     "set_role",
     "set_step",
+    "set_workload",
     "step",
 ]
 

@@ -1,14 +1,16 @@
-"""What a script may tell stepwatch: its steps, phases, step numbers and roles.
+"""What a script may tell stepwatch: its steps, phases, step numbers, roles, losses and workload.
 
 All of it is safe to call when nothing is being recorded, and inside `torch.compile`.
 """
 
 import functools
+import math
+import numbers
 import operator
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from types import TracebackType
-from typing import ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from stepwatch import _core
 from stepwatch.options import parse_duration
@@ -29,9 +31,12 @@ class _State:
         self.is_compiling: Callable[[], bool] = lambda: False
         # For a job that steps and never calls init_process_group.
         self.attach_late: Callable[[], None] | None = None
+        # Set once something wants losses: the recording, or a Checkpointer that prunes.
+        self.take_loss: Callable[[object], None] | None = None
         # What the script said before the recording began.
         self.step_number: int | None = None
         self.role: str | None = None
+        self.workload: dict[str, float] = {}
 
 
 state = _State()
@@ -43,6 +48,8 @@ def start_recording() -> None:
         set_step(state.step_number)
     if state.role is not None:
         set_role(state.role)
+    if state.workload:
+        set_workload(**state.workload)
 
 
 class _Step:
@@ -62,7 +69,7 @@ class _Step:
         # Not `with self`: a graph break inside a context manager keeps a whole frame uncompiled.
         @functools.wraps(function)
         def timed_step(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not state.armed or state.is_compiling():
+            if not (state.armed or state.take_loss is not None) or state.is_compiling():
                 return function(*args, **kwargs)
             if state.attach_late is not None:
                 state.attach_late()
@@ -71,6 +78,8 @@ class _Step:
             try:
                 result = function(*args, **kwargs)
                 completed = True
+                if result is not None and state.take_loss is not None:
+                    state.take_loss(result)
                 return result
             finally:
                 _core.end_step(completed)
@@ -85,7 +94,7 @@ def step(function: Callable[P, R]) -> Callable[P, R]: ...
 def step(function: Callable[P, R] | None = None) -> _Step | Callable[P, R]:
     """Mark one training step: `@stepwatch.step`, or `with stepwatch.step():`.
 
-    Without it, optimizer steps mark the steps.
+    Without it, optimizer steps mark the steps. A loss that the function returns is watched.
     """
     if function is None:
         return _Step()
@@ -138,3 +147,58 @@ def set_role(name: str) -> None:
     state.role = str(name)[:_LONGEST_NAME]
     if state.recording:
         _core.set_role(state.role)
+
+
+def record_loss(loss: Any) -> None:
+    """Watch this step's loss, where no `@stepwatch.step` function returns it.
+
+    It takes a number or a floating tensor of one element, and never waits for a device. Where
+    optimizer steps mark the steps, call it before the optimizer's.
+    """
+    if state.is_compiling():
+        return
+    if hasattr(loss, "is_floating_point"):
+        if not loss.is_floating_point() or loss.numel() != 1:
+            raise ValueError(
+                f"a loss is one floating number, not a {loss.dtype} tensor of shape "
+                f"{tuple(loss.shape)}; pass loss.float().mean()"
+            )
+    elif _is_number(loss):
+        loss = float(loss)
+    else:
+        raise TypeError(f"record_loss takes a number or a tensor, not {type(loss).__name__}")
+    if state.attach_late is not None:
+        state.attach_late()
+    if state.take_loss is not None:
+        state.take_loss(loss)
+
+
+def set_workload(
+    tokens: float | None = None, flops: float | None = None, peak_flops: float | None = None
+) -> None:
+    """Say what a step does, so that the report can give throughput and MFU.
+
+    tokens, flops: of one step, over all ranks. If they change, the mean over steps counts.
+    peak_flops: what one device can do in a second. Any that is left out stays as it was.
+    """
+    if state.is_compiling():
+        return
+    given = {"tokens": tokens, "flops": flops, "peak_flops": peak_flops}
+    state.workload |= {name: _amount(name, v) for name, v in given.items() if v is not None}
+    if state.recording:
+        _core.set_workload(*(state.workload.get(name, 0) for name in given))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float | numbers.Real) and not isinstance(value, bool)
+
+
+def _amount(name: str, value: float) -> float:
+    if not _is_number(value):
+        raise TypeError(
+            f"{name} must be a plain number, not {type(value).__name__}; "
+            "convert it with float(), which for a tensor on a GPU waits for the device"
+        )
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, not {value!r}; or leave it out")
+    return float(value)

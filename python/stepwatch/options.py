@@ -40,6 +40,13 @@ def parse_share(value: float | str) -> float:
     return share
 
 
+def parse_steps(value: int | str) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{value!r} is not a whole number of steps above 0; try 100")
+    return int(text)
+
+
 def parse_folder(value: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(value):
         raise ValueError(f"{value!r} is a URL; give a folder on a local or shared file system")
@@ -69,6 +76,9 @@ class Options:
     )
     straggler_threshold: float = _option(
         _core.DEFAULT_STRAGGLER_THRESHOLD, parse_share, "SHARE", "the least slowdown that counts"
+    )
+    gc_every: int | None = _option(
+        None, parse_steps, "N", "run full garbage collections on all ranks together, every N steps"
     )
 
     @classmethod

@@ -1,7 +1,7 @@
 """A fake accelerator, for testing device code without a GPU.
 
 After `load()`, torch has the device "fake", whose streams run behind the host as CUDA's do, and the
-process-group backend "fakeccl", which has NCCL's control flow. No data moves; only time passes.
+process-group backend "fakeccl", which has NCCL's control flow. Collectives only take time.
 """
 
 import contextlib
@@ -128,6 +128,7 @@ def _device_module() -> types.ModuleType:
     module.is_available = module.is_initialized = lambda: True
     module.device_count = lambda: 1
     module.current_device = lambda: 0
+    module.get_device_name = lambda index: "Fake 100"
     module.manual_seed_all = lambda seed: None
     module._is_in_bad_fork = lambda: False
     module._lazy_init = lambda: None  # Without it, torch 2.11 skips accelerator.synchronize().

@@ -1,8 +1,9 @@
-"""Checks, on the fake device, which points and waits of the step's stream are marked."""
+"""Checks, on the fake device, the marks of points, of streams' waits and of losses."""
 
 import gc
+import math
 import threading
-from collections import Counter
+import weakref
 from pathlib import Path
 
 import fake_device
@@ -20,10 +21,10 @@ from stepwatch.drills.job import Job
 from stepwatch.hooks import devices
 
 MARKS = (Kind.POINT_REACHED, Kind.STREAM_WAIT_BEGAN, Kind.STREAM_WAIT_ENDED)
-STEP_REACHED = 2
 
 job = FakeJob(Job(Path.cwd(), "fakeccl", 0))
 devices.mark_waits_of(fake_device.Stream)
+devices.name_models("fake")
 job.join()
 optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 batches = iter(DataLoader(range(1000)))
@@ -39,7 +40,7 @@ def events_of_step(body):
 
     def if_reached():
         events = own_ring.events()[before:]
-        return any(event.kind == STEP_REACHED for event in events) and events
+        return any(event.kind == Kind.STEP_REACHED for event in events) and events
 
     return wait_until(if_reached, "the device")
 
@@ -115,8 +116,48 @@ def check_that_ranks_time_the_same_steps():
         optimizer.step()
 
     counts = [len(of_kind(events_of_step(busy), *MARKS)) for _ in range(8)]
-    assert Counter(counts).keys() == {0, 2 * 41 + 1}
+    assert set(counts) == {0, 2 * 41 + 1}
     print(f"marks in busy steps: {counts}\n", end="", flush=True)
+
+
+def on_device(value, dtype=torch.float32, shape=()):
+    tensor = torch.empty(shape, dtype=dtype, device="fake")
+    return tensor.copy_(torch.full(shape, value, dtype=dtype), non_blocking=True)
+
+
+def check_losses():
+    def give_all():
+        fake_device.kernel(0.05)
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            stepwatch.record_loss(on_device(1.5, dtype))
+        loss = on_device(2, shape=(1, 1)).requires_grad_()
+        stepwatch.record_loss(loss)
+        loss.detach().copy_(torch.full((1, 1), 7.0), non_blocking=True)  # as a graph's replay does
+        alive, loss = weakref.ref(loss), None
+        assert alive() is None
+        with torch.inference_mode():
+            stepwatch.record_loss(on_device(3))
+        for other in (on_device(4, torch.int32), on_device(4, shape=(2,))):
+            stepwatch.step(lambda: other)()  # noqa: B023
+        if hasattr(torch.Stream, "is_capturing"):
+            captured = on_device(5)
+            with fake_device.capture():
+                stepwatch.record_loss(captured)
+
+    losses = of_kind(events_of_step(give_all), Kind.LOSS)
+    assert [event.loss for event in losses] == [1.5, 1.5, 1.5, 1.5, 2, 3]
+
+
+def go_nan_behind_the_host():
+    """The saves hold nothing of the device's, so they could commit long before it gets there."""
+    checkpoints = stepwatch.Checkpointer("checkpoints", keep=1)
+    stepwatch.set_step(100)
+    for step in range(100, 105):
+        with stepwatch.step():
+            fake_device.kernel(0.3 if step == 102 else 0)
+            stepwatch.record_loss(on_device(math.nan if step >= 103 - job.rank else 1))
+        checkpoints.save(step, {"step": step})
+    checkpoints.wait()
 
 
 events_of_step(lambda: None)
@@ -124,5 +165,7 @@ check_points()
 check_that_only_the_steps_own_stream_and_thread_are_marked()
 check_stream_waits()
 check_that_ranks_time_the_same_steps()
+check_losses()
+go_nan_behind_the_host()
 counters = fake_device.counters()
 assert counters["host_synchronizations"] == counters["capture_violations"] == 0

@@ -5,8 +5,10 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
+import own_ring
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -34,6 +36,7 @@ def train(model):
             loss = model(job.ones(64, 1024) * (1 + job.rank)).square().mean()
             loss.backward()
             optimizer.step()
+            stepwatch.record_loss(loss)
             losses.append(loss.detach())
     return [loss.item().hex() for loss in losses]
 
@@ -84,11 +87,13 @@ if on_gpu:
     for _ in range(5):
         with stepwatch.step():
             torch.cuda._sleep(10**8)
+            stepwatch.record_loss(tensor[0])
     torch.cuda.set_sync_debug_mode("default")
     side = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(side):
         graph.capture_begin()
+        stepwatch.record_loss(tensor[0])
         for _ in range(20_000):
             tensor.mul_(1)
         graph.capture_end()
@@ -99,4 +104,12 @@ if on_gpu:
     ]
 
 os.write(1, f"results {job.rank} {json.dumps(results)}\n".encode())
+if stepwatch.marks.state.recording:
+    time.sleep(1)  # for the poller
+    events = own_ring.events()
+    seen = {
+        "losses": [event.loss.hex() for event in events if event.kind == own_ring.Kind.LOSS],
+        "timed": Counter(event.kind for event in events if event.value > 0),
+    }
+    os.write(1, f"events {job.rank} {json.dumps(seen)}\n".encode())
 dist.destroy_process_group()

@@ -16,6 +16,7 @@ from stepwatch.checkpoint import interval
 from stepwatch.checkpoint.loading import Load, find_candidates
 from stepwatch.checkpoint.peers import Peers, check_joined, peers_of
 from stepwatch.checkpoint.saving import Saved, Saver, finish_saves
+from stepwatch.hooks import losses
 from stepwatch.options import parse_duration, parse_folder
 
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -40,7 +41,7 @@ def _whole_number(name: str, value: Any, least: int) -> int:
 class Checkpointer:
     """Saves and loads the checkpoints in one folder. Every rank makes the same calls.
 
-    keep: how many of the latest checkpoints stay; by default, all.
+    keep: how many of the latest checkpoints stay; by default, all. So does the last before a NaN.
     keep_every: checkpoints whose step is a multiple of this stay as well.
     overlap: copy optimizers' state during the next forward and backward pass.
     every: when `due` is true: a number of steps, or a time such as "30m". By default the best
@@ -81,6 +82,8 @@ class Checkpointer:
         self._saver = Saver(self._patience, overlap)
         self._token = self._serial = 0
         self._damaged: list[str] = []
+        if self._keep:
+            losses.install()
         self._cost: tuple[float, float] | None = None
         self._timetable: interval.Timetable | None = None
         # Meeting now spares the first save a wait. A script may also make this before its group.
@@ -113,6 +116,8 @@ class Checkpointer:
                 keep_every=self._keep_every,
                 damaged=self._damaged,
             )
+            if self._keep:
+                to.guard_against_nan()
             return self._saver.save(state, to, peers)
 
     def load(
@@ -148,6 +153,8 @@ class Checkpointer:
             load = Load(state, skipped, peers, self._patience)
             loaded = load.first_of(folders, accept_stock=path is not None)
             self._damaged += load.damaged
+            if self._keep and load.folder.parent == self.dir:
+                _core.guard_loaded_against_nan(load.folder)
         if loaded >= 0:
             marks.set_step(loaded + 1)
         return max(loaded, 0)

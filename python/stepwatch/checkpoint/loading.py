@@ -39,6 +39,7 @@ class Load:
         self._patience = patience
         self._restore: Restore
         self.damaged: list[str] = []
+        self.folder: Path  # the one that was loaded
 
     @without_collections()
     def first_of(self, folders: list[Path], accept_stock: bool) -> int:
@@ -55,6 +56,7 @@ class Load:
                     self._announce(f"{error}. FALLING BACK to an older checkpoint.")
                 continue
             self._restore.apply()
+            self.folder = folder
             source = self._restore.source
             if isinstance(source, Stock):
                 self._announce(f"loaded {folder} UNVERIFIED: stock DCP keeps no checksums")

@@ -37,6 +37,7 @@ class Saved:
         self.step = to.step
         self.lost_seconds = 0.0  # of training, as far as this rank can tell
         self.durable_seconds = 0.0
+        self._captured_ns = to.captured_ns
         self._began = time.monotonic()
         self._save: _core.Save | None = save
         self._fence = fence
@@ -90,7 +91,7 @@ class Saved:
             self._awaits_others = True
             save.await_committed()
             if marks.state.recording:
-                _core.checkpoint_committed(self.step, str(self.path))
+                _core.checkpoint_committed(self.step, str(self.path), self._captured_ns)
             if problem := save.statistics().tidying_problem:
                 say(f"an old checkpoint could not be deleted: {problem}")
         except Exception as error:

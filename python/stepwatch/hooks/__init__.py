@@ -38,9 +38,12 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], Callable[..
 
 
 def install_recording_hooks(options: Options) -> None:
-    from stepwatch.hooks import devices, exceptions, phases
+    from stepwatch.hooks import collector, devices, exceptions, losses, phases
 
     gc.callbacks.append(_core.on_collection)
     devices.install()
     exceptions.install()
+    losses.install()
     phases.install()
+    if options.gc_every is not None:
+        collector.install(options.gc_every)

@@ -24,5 +24,5 @@ def install() -> None:
     marks.state.is_compiling = torch.compiler.is_dynamo_compiling
     for context in (type(marks.step()), marks.Phase):
         keep_eager(context.__enter__, context.__exit__)
-    keep_eager(marks.phase, marks.set_step)
+    keep_eager(marks.phase, marks.set_step, marks.record_loss, marks.set_workload)
     keep_eager(marks.step(install), callees_too=False)  # all wrapped steps share this code

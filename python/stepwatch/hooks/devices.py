@@ -1,5 +1,6 @@
 """What the dispatcher does not see of a device: its start, replays, batches and streams' waits."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,21 @@ def mark_waits_of(stream_class: type) -> None:
                 _core.end_stream_wait()
 
 
+def name_models(kind: str) -> None:
+    """Of all devices, since the rank may not have chosen its own yet. It creates no context."""
+    module = getattr(torch, kind)
+    with contextlib.suppress(Exception):  # an error here would fail CUDA's initialisation
+        for index in range(module.device_count()):
+            _core.name_device_model(f"{kind}:{index}", module.get_device_name(index))
+
+
+def _on_cuda_initialized() -> None:
+    name_models("cuda")
+    _core.cuda_initialized()
+
+
 def install() -> None:
-    torch.cuda._lazy_call(_core.cuda_initialized)
+    torch.cuda._lazy_call(_on_cuda_initialized)
     mark_waits_of(torch.cuda.Stream)
 
     @wrap(torch.cuda.CUDAGraph, "replay")
