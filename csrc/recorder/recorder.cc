@@ -72,14 +72,17 @@ void Recorder::AppendStepEnd(uint32_t site) {
                               .flags = static_cast<uint8_t>(on_device ? kOnDevice : 0)});
   if (on_device) adapter_->MarkStep(id, step_number_);
   ended_step_ = last_step();
+  ++steps_since_numbering_;
   workload_.EndStep();
   PublishWorkload();
 }
 
-// Between marked steps, a loss is that of the step before.
-int64_t Recorder::StepOfLoss() const {
-  return steps_are_explicit_ && step_depth_ == 0 ? ended_step_.value_or(step_number_)
-                                                 : step_number_;
+// Between marked steps, a loss is that of the step before. Inferred steps have no such gap, so the
+// first loss shows on which side of the optimizer's step the script gives them.
+int64_t Recorder::StepOfLoss() {
+  if (!losses_follow_optimizer_) losses_follow_optimizer_ = steps_since_numbering_ == 1;
+  const bool is_late = steps_are_explicit_ ? step_depth_ == 0 : *losses_follow_optimizer_;
+  return is_late ? ended_step_.value_or(step_number_) : step_number_;
 }
 
 void Recorder::AppendLoss(int64_t step, double value, int64_t given_ns) {
@@ -127,6 +130,7 @@ void Recorder::UseDevice(const char* name) {
 
 void Recorder::SetStep(int64_t number) {
   step_number_ = number;
+  steps_since_numbering_ = 0;
   Append({.value = number, .kind = EventKind::kStepRenumbered});
 }
 

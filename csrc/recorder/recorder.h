@@ -105,7 +105,7 @@ class Recorder final : public EventSink {
  private:
   uint32_t Site() { return active() ? sites_.Current() : 0; }
   void AppendStepEnd(uint32_t site);
-  int64_t StepOfLoss() const;
+  int64_t StepOfLoss();
   void AppendLoss(int64_t step, double value, int64_t given_ns);
   void PublishWorkload();
   GroupCounters* Define(Group group, size_t size);
@@ -122,6 +122,8 @@ class Recorder final : public EventSink {
 
   int64_t step_number_ = 0;
   std::optional<int64_t> ended_step_;
+  int64_t steps_since_numbering_ = 0;
+  std::optional<bool> losses_follow_optimizer_;
   int step_depth_ = 0;
   bool steps_are_explicit_ = false;
   int64_t collection_began_ns_ = 0;

@@ -152,8 +152,7 @@ def set_role(name: str) -> None:
 def record_loss(loss: Any) -> None:
     """Watch this step's loss, where no `@stepwatch.step` function returns it.
 
-    It takes a number or a floating tensor of one element, and never waits for a device. Where
-    optimizer steps mark the steps, call it before the optimizer's.
+    It takes a number or a floating tensor of one element, and never waits for a device.
     """
     if state.is_compiling():
         return

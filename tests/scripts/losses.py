@@ -32,6 +32,16 @@ def losses_in(events):
     return [event.loss for event in events if event.kind == own_ring.Kind.LOSS]
 
 
+def check_inferred_steps():
+    """One rank gives its loss before the optimizer's step, and the other after."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for _ in range(3):
+        for action in (lambda: stepwatch.record_loss(1), optimizer.step)[:: 1 - 2 * rank]:
+            action()
+    steps = [event.value for event in own_ring.events() if event.kind == own_ring.Kind.LOSS]
+    assert steps == [0, 1, 2]
+
+
 def check_forms():
     one = torch.ones((), requires_grad=True) * 1
     pair = namedtuple("Pair", ["accuracy", "loss"])
@@ -136,6 +146,7 @@ def train():
 
 
 usual_thresholds = gc.get_threshold()
+check_inferred_steps()
 check_forms()
 check_compiled()
 check_collections()

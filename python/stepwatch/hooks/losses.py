@@ -42,7 +42,7 @@ def _learn(kind: type) -> _Taker:
     return taker
 
 
-def _taker_of_value(kind: type) -> _Taker | None:
+def _taker_of_value(kind: Any) -> _Taker | None:
     if issubclass(kind, float):
         return _core.add_loss
     if not issubclass(kind, torch.Tensor):
