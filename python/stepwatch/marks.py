@@ -3,6 +3,9 @@
 All of it is safe to call when nothing is being recorded, and inside `torch.compile`.
 """
 
+# torch.compile cannot guard `P.args`, which it would evaluate where it traces `step(function)`.
+from __future__ import annotations
+
 import functools
 import math
 import numbers

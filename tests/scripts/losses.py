@@ -97,7 +97,7 @@ def check_compiled():
     def doubled(tensor):
         stepwatch.record_loss(tensor)
         stepwatch.set_workload(tokens=1000)
-        return tensor * 2
+        return stepwatch.step(torch.mul)(tensor, 2)
 
     half = torch.tensor(0.5)
     inside = stepwatch.step(torch.compile(doubled, fullgraph=True, backend=keep))
