@@ -5,6 +5,10 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
+
+#include "checkpoint/loss_guard.h"
+#include "record/losses.h"
 
 namespace stepwatch {
 namespace {
@@ -46,14 +50,17 @@ void Recorder::BeginStep() {
   if (step_depth_++ == 0) Append({.site = Site(), .kind = EventKind::kStepBegan});
 }
 
-void Recorder::EndStep(bool completed) {
-  if (step_depth_ == 0) return;  // the recording began within this step
-  --step_depth_;
-  if (step_depth_ == 0 && completed) AppendStepEnd(0);
+bool Recorder::EndStep(bool completed) {
+  if (step_depth_ == 0) return false;  // the recording began within this step
+  if (--step_depth_ > 0 || !completed) return false;
+  AppendStepEnd(0);
+  return true;
 }
 
-void Recorder::InferStep() {
-  if (!steps_are_explicit_) AppendStepEnd(Site());
+bool Recorder::InferStep() {
+  if (steps_are_explicit_) return false;
+  AppendStepEnd(Site());
+  return true;
 }
 
 void Recorder::AppendStepEnd(uint32_t site) {
@@ -64,10 +71,66 @@ void Recorder::AppendStepEnd(uint32_t site) {
                               .kind = EventKind::kStepEnded,
                               .flags = static_cast<uint8_t>(on_device ? kOnDevice : 0)});
   if (on_device) adapter_->MarkStep(id, step_number_);
+  ended_step_ = last_step();
+  ++steps_since_numbering_;
+  workload_.EndStep();
+  PublishWorkload();
+}
+
+// Between marked steps, a loss is that of the step before. Inferred steps have no such gap, so the
+// first loss shows on which side of the optimizer's step the script gives them.
+int64_t Recorder::StepOfLoss() {
+  if (!losses_follow_optimizer_) losses_follow_optimizer_ = steps_since_numbering_ == 1;
+  const bool is_late = steps_are_explicit_ ? step_depth_ == 0 : *losses_follow_optimizer_;
+  return is_late ? ended_step_.value_or(step_number_) : step_number_;
+}
+
+void Recorder::AppendLoss(int64_t step, double value, int64_t given_ns) {
+  if (active()) ring_.Append(Loss{step, value, given_ns}.ToEvent(MonotonicNs()));
+}
+
+void Recorder::AddDeviceLoss(void* tensor) {
+  if (adapter() != nullptr && adapter_->HasDevice() && adapter_->MarkLoss(tensor, StepOfLoss())) {
+    checkpoint::LossGuard::OfProcess().Expect();
+  }
+}
+
+void Recorder::LossArrived(int64_t step, double value, int64_t given_ns) {
+  AppendLoss(step, value, given_ns);
+  checkpoint::LossGuard::OfProcess().Observe(value, given_ns);
+  checkpoint::LossGuard::OfProcess().Delivered();
+}
+
+void Recorder::LossMissed() { checkpoint::LossGuard::OfProcess().Delivered(); }
+
+void Recorder::SetWorkload(const Workload& given) {
+  workload_.Set(given);
+  PublishWorkload();
+}
+
+void Recorder::PublishWorkload() {
+  const Workload mean = workload_.mean();
+  if (!active() || mean.Fields() == std::as_const(published_workload_).Fields()) return;
+  published_workload_ = mean;
+  ring_.ReplaceWorkload(mean);
+}
+
+void Recorder::NameDeviceModel(const std::string& device, std::string model) {
+  const std::lock_guard lock(models_mutex_);
+  device_models_[device] = std::move(model);
+}
+
+void Recorder::UseDevice(const char* name) {
+  Add(DeviceInUse{name});
+  const std::lock_guard lock(models_mutex_);
+  if (const auto model = device_models_.find(name); model != device_models_.end()) {
+    Add(DeviceModel{model->second});
+  }
 }
 
 void Recorder::SetStep(int64_t number) {
   step_number_ = number;
+  steps_since_numbering_ = 0;
   Append({.value = number, .kind = EventKind::kStepRenumbered});
 }
 
@@ -79,23 +142,55 @@ uint32_t Recorder::LabelFor(const std::string& text) {
 }
 
 void Recorder::BeginPhase(uint32_t label, PhaseKind kind, int64_t timeout_ns) {
-  Append({.value = timeout_ns,
-          .site = Site(),
-          .group = label,
-          .tag = static_cast<int32_t>(kind),
-          .kind = EventKind::kPhaseBegan,
-          .flags = ThreadFlags()});
+  const uint32_t id = Append({.value = timeout_ns,
+                              .site = Site(),
+                              .group = label,
+                              .tag = static_cast<int32_t>(kind),
+                              .kind = EventKind::kPhaseBegan,
+                              .flags = ThreadFlags()});
+  const bool may_run_dry = kind == PhaseKind::kData || kind == PhaseKind::kUser;
+  if (may_run_dry && MarksPoints()) adapter_->MarkPoint(id);
 }
 
-void Recorder::EndPhase(uint32_t label) {
-  Append({.group = label, .kind = EventKind::kPhaseEnded, .flags = ThreadFlags()});
+void Recorder::EndPhase(uint32_t label, PhaseKind kind) {
+  const uint32_t id =
+      Append({.group = label, .kind = EventKind::kPhaseEnded, .flags = ThreadFlags()});
+  if (kind == PhaseKind::kUser && MarksPoints()) adapter_->MarkPoint(id);
+}
+
+// Any allocation can start a collection, so this takes no lock and looks up no call site.
+void Recorder::BeginCollection(bool is_full) {
+  collection_id_ = 0;
+  if (is_full && MarksPoints()) {
+    collection_id_ = Append({.kind = EventKind::kGcBegan});
+    adapter_->MarkPoint(collection_id_);
+  }
+  collection_began_ns_ = MonotonicNs();
 }
 
 void Recorder::EndCollection() {
-  const int64_t duration = MonotonicNs() - collection_began_ns_;
-  if (collection_began_ns_ != 0 && duration >= kShortestRecordedCollectionNs) {
-    Append({.value = duration, .kind = EventKind::kGcPause});
+  const int64_t began_ns = std::exchange(collection_began_ns_, 0);
+  const int64_t duration = MonotonicNs() - began_ns;
+  if (began_ns != 0 && (collection_id_ != 0 || duration >= kShortestRecordedCollectionNs)) {
+    Append({.value = duration, .seq = collection_id_, .kind = EventKind::kGcPause});
   }
+}
+
+void Recorder::BeginOptimizerStep() {
+  if (MarksPoints()) adapter_->MarkPoint(0);
+}
+
+bool Recorder::MarksPoints() const {
+  return adapter() != nullptr && !OnBackgroundThread() && adapter_->TimesCurrentStream();
+}
+
+bool Recorder::BeginStreamWait(int device_index, int64_t stream_id) {
+  return adapter() != nullptr && !OnBackgroundThread() &&
+         adapter_->BeginStreamWait(device_index, stream_id);
+}
+
+void Recorder::EndStreamWait() {
+  if (adapter() != nullptr) adapter_->EndStreamWait();
 }
 
 void Recorder::GraphReplayed() {

@@ -52,6 +52,7 @@ uint8_t DeviceMarks::StreamFlags() const {
 void DeviceMarks::Mark(EventKind kind, OpRef op, uint8_t stream_flags) {
   if ((stream_flags & kCaptured) != 0) return;
   marks_in_step_.fetch_add(1, std::memory_order_relaxed);
+  if ((stream_flags & kSideStream) != 0) side_work_in_step_.store(true, std::memory_order_relaxed);
   Record(kind, op, stream_flags, step_is_sampled_.load(std::memory_order_relaxed));
 }
 
@@ -59,6 +60,7 @@ void DeviceMarks::MarkStep(uint32_t id, int64_t next_number) {
   // By number, so that all ranks sample the same steps.
   step_is_sampled_ = marks_in_step_.exchange(0) <= kMostMarksAlwaysTimed ||
                      Mix(next_number) % kSampleOneStepIn == 0;
+  side_work_in_step_before_ = side_work_in_step_.exchange(false);
   if (StreamFlags() == kCaptured) {
     sink_.FollowUp(EventKind::kStepReached, {.id = id}, kCaptured, 0);
   } else {
@@ -66,27 +68,71 @@ void DeviceMarks::MarkStep(uint32_t id, int64_t next_number) {
   }
 }
 
-void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed) {
+bool DeviceMarks::TimesCurrentStream() const { return TimesStep() && StreamFlags() == 0; }
+
+bool DeviceMarks::TimesWaitsOf(c10::StreamId stream) const {
+  if (!TimesStep() || stream != step_stream_) return false;
+  if (!side_work_in_step_ && !side_work_in_step_before_) return false;
+  try {
+    // The wait itself may draw the stream into a capture that began on the current one.
+    return StreamFlags() != kCaptured && !IsCapturing(StepStream());
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void DeviceMarks::MarkOnStepStream(EventKind kind, uint32_t id) {
+  Record(kind, {.id = id}, 0, true, StepStream());
+}
+
+bool DeviceMarks::MarkLoss(const at::Tensor& loss, int64_t step) {
+  if (stopping_ || StreamFlags() == kCaptured) return false;
+  const int64_t given_ns = MonotonicNs();
+  LossSlots::Slot* slot = nullptr;
+  try {
+    slot = losses_.CopyIn(loss);
+  } catch (const std::exception&) {
+    return false;  // a broken device: the job's own next call will say so
+  }
+  // Without a marker the slot is never reused, since nothing tells when its copy is done.
+  Marker* marker = slot != nullptr ? TryRecord(false) : nullptr;
+  if (marker == nullptr) return false;
+  slot->step = step;
+  slot->given_ns = given_ns;
+  marker->kind = EventKind::kLoss;
+  marker->loss = slot;
+  submitted_.Push(marker);
+  return true;
+}
+
+DeviceMarks::Marker* DeviceMarks::TryRecord(bool timed, std::optional<c10::Stream> on) {
   Marker* marker = stopping_ ? nullptr : free_.TryPop();
   if (marker == nullptr && !stopping_ && allocated_ < kMostMarkers) {
     ++allocated_;
     marker = new Marker(device_.type());
   }
-  if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
+  if (marker == nullptr) return nullptr;
   try {
-    const c10::Stream stream = CurrentStream();
+    const c10::Stream stream = on ? *on : CurrentStream();
     marker->recorded_ns = MonotonicNs();
     (timed ? marker->timed : marker->untimed).record(stream);
     marker->stream = stream.id();
   } catch (const std::exception&) {
     free_.Push(marker);
-    return sink_.FollowUp(kind, op, kUntracked, 0);
+    return nullptr;
   }
+  marker->is_timed = timed;
+  return marker;
+}
+
+void DeviceMarks::Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
+                         std::optional<c10::Stream> on) {
+  Marker* marker = TryRecord(timed, on);
+  if (marker == nullptr) return sink_.FollowUp(kind, op, kUntracked, 0);
   if (kind == EventKind::kStepReached) {
     step_stream_ = marker->stream;
     has_step_stream_ = true;
   }
-  marker->is_timed = timed;
   marker->kind = kind;
   marker->op = op;
   marker->flags = flags;
@@ -142,14 +188,21 @@ void DeviceMarks::ResolvePending() {
 }
 
 bool DeviceMarks::Resolve(Marker& marker) {
+  const bool is_loss = marker.kind == EventKind::kLoss;
   try {
     if (!marker.event().query()) return false;
-    sink_.FollowUp(marker.kind, marker.op, marker.flags,
-                   marker.is_timed ? DeviceTimeOf(marker) : 0);
+    is_loss ? Deliver(marker.loss)
+            : sink_.FollowUp(marker.kind, marker.op, marker.flags,
+                             marker.is_timed ? DeviceTimeOf(marker) : 0);
   } catch (const std::exception&) {
-    sink_.FollowUp(marker.kind, marker.op, kUntracked, 0);
+    is_loss ? sink_.LossMissed() : sink_.FollowUp(marker.kind, marker.op, kUntracked, 0);
   }
   return true;
+}
+
+void DeviceMarks::Deliver(LossSlots::Slot* loss) {
+  const LossSlots::Slot facts = *loss;  // another thread may reuse the slot once it is taken
+  sink_.LossArrived(facts.step, losses_.Take(loss), facts.given_ns);
 }
 
 // On the host's scale. An event happens between its recording and our seeing it; keeping within

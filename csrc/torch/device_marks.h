@@ -6,10 +6,12 @@
 #include <c10/core/Stream.h>
 
 #include <atomic>
+#include <optional>
 #include <vector>
 
 #include "recorder/adapter_api.h"
 #include "torch/free_list.h"
+#include "torch/loss_slots.h"
 
 namespace stepwatch {
 
@@ -26,6 +28,16 @@ class DeviceMarks {
   void Mark(EventKind kind, OpRef op, uint8_t stream_flags);
   void MarkStep(uint32_t id, int64_t next_number);
 
+  bool TimesCurrentStream() const;
+  // Whether that stream runs the steps, and may be waiting for a collective on another.
+  bool TimesWaitsOf(c10::StreamId stream) const;
+  // Where one of those two holds. Ranks differ in how many of these marks they make, so they have
+  // no say in which steps are timed.
+  void MarkOnStepStream(EventKind kind, uint32_t id);
+
+  // False if the loss cannot be taken now.
+  bool MarkLoss(const at::Tensor& loss, int64_t step);
+
   // Waits a moment for the last pass.
   void Stop();
 
@@ -41,26 +53,36 @@ class DeviceMarks {
     EventKind kind{};
     OpRef op;
     uint8_t flags = 0;
+    LossSlots::Slot* loss = nullptr;  // of kLoss
     c10::StreamId stream = 0;
     int64_t recorded_ns = 0;
   };
 
   c10::Stream CurrentStream() const;
-  void Record(EventKind kind, OpRef op, uint8_t flags, bool timed);
+  c10::Stream StepStream() const { return c10::Stream(c10::Stream::UNSAFE, device_, step_stream_); }
+  bool TimesStep() const { return has_step_stream_ && step_is_sampled_; }
+  // These record on the current stream, unless another is given. The first is null if it cannot.
+  Marker* TryRecord(bool timed, std::optional<c10::Stream> on = std::nullopt);
+  void Record(EventKind kind, OpRef op, uint8_t flags, bool timed,
+              std::optional<c10::Stream> on = std::nullopt);
   void PollUntilStopped();
   void ResolvePending();
   bool Resolve(Marker& marker);
+  void Deliver(LossSlots::Slot* loss);
   int64_t DeviceTimeOf(Marker& marker);
 
   EventSink& sink_;
   const c10::Device device_;
   FreeList<Marker> free_;
   FreeList<Marker> submitted_;
+  LossSlots losses_;
   std::atomic<int> allocated_ = 0;
   std::atomic<c10::StreamId> step_stream_ = 0;
   std::atomic<bool> has_step_stream_ = false;
   std::atomic<int> marks_in_step_ = 0;
   std::atomic<bool> step_is_sampled_ = true;
+  std::atomic<bool> side_work_in_step_ = false;
+  std::atomic<bool> side_work_in_step_before_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;
 

@@ -1,7 +1,7 @@
 """A fake accelerator, for testing device code without a GPU.
 
 After `load()`, torch has the device "fake", whose streams run behind the host as CUDA's do, and the
-process-group backend "fakeccl", which has NCCL's control flow. No data moves; only time passes.
+process-group backend "fakeccl", which has NCCL's control flow. Collectives only take time.
 """
 
 import contextlib
@@ -36,16 +36,44 @@ def marker():
     return _native().marker()
 
 
+class Stream:
+    """What FSDP2 uses of torch.cuda.Stream, built as that is. Its events are markers."""
+
+    device_index = 0
+
+    def __init__(self, stream_id: int | None = None) -> None:
+        self.stream_id = _native().new_stream() if stream_id is None else stream_id
+
+    def record_event(self):
+        return _native().marker_of(self.stream_id)
+
+    def wait_event(self, event) -> None:
+        _native().wait_for(self.stream_id, event)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+
+def current_stream() -> Stream:
+    return Stream(_native().current_stream())
+
+
 @contextlib.contextmanager
-def side_stream() -> Iterator[None]:
-    """Makes a second stream current: ordered after this one on entry, not joined on exit."""
-    entry = marker()
-    previous = _native().exchange_stream(_side_stream_id())
+def stream(chosen: Stream) -> Iterator[None]:
+    """Makes a stream current, and orders nothing."""
+    previous = _native().exchange_stream(chosen.stream_id)
     try:
-        _native().wait_for(entry)
         yield
     finally:
         _native().exchange_stream(previous)
+
+
+@contextlib.contextmanager
+def side_stream() -> Iterator[None]:
+    """Makes a second stream current: ordered after this one on entry, not joined on exit."""
+    _side_stream().wait_stream(current_stream())
+    with stream(_side_stream()):
+        yield
 
 
 @contextlib.contextmanager
@@ -90,8 +118,8 @@ def _native() -> types.ModuleType:
 
 
 @functools.cache
-def _side_stream_id() -> int:
-    return _native().new_stream()
+def _side_stream() -> Stream:
+    return Stream()
 
 
 def _device_module() -> types.ModuleType:
@@ -100,6 +128,7 @@ def _device_module() -> types.ModuleType:
     module.is_available = module.is_initialized = lambda: True
     module.device_count = lambda: 1
     module.current_device = lambda: 0
+    module.get_device_name = lambda index: "Fake 100"
     module.manual_seed_all = lambda seed: None
     module._is_in_bad_fork = lambda: False
     module._lazy_init = lambda: None  # Without it, torch 2.11 skips accelerator.synchronize().
