@@ -73,26 +73,9 @@ std::string DescribeCall(const Digest& rank, const Call& call) {
   return absl::StrCat(std::string(OpName(call.op)), SiteSuffix(rank, call.site));
 }
 
-// Dates and places the finding at the departure, if that was the culprits'.
-void CiteDeparture(Finding& finding, const Job& job, const LoneDeparture& lone) {
+void CiteIfCulprits(Finding& finding, const Job& job, const LoneDeparture& lone) {
   if (lone.ranks.empty() || std::ranges::count(finding.ranks, lone.ranks.front()) == 0) return;
-  const Digest& rank = *job.Find(lone.ranks.front());
-  const Departure& departure = *lone.departure;
-  const bool skipped = departure.skipped != 0;
-  const std::string actual = DescribeCall(rank, departure.actual);
-  const std::string expected = DescribeCall(rank, departure.expected);
-  finding.evidence.insert(
-      finding.evidence.begin(),
-      absl::StrCat(
-          "in step ", departure.step, ", rank ", rank.identity.rank,
-          skipped ? absl::StrCat(" went on to ", actual, " without the ", expected,
-                                 " that its earlier steps ran first")
-                  : absl::StrCat(" ran ", actual, " where its earlier steps came to ", expected)));
-  finding.step = departure.step;
-  const uint32_t site = skipped ? departure.expected.site : departure.actual.site;
-  if (site == 0) return;
-  Locate(finding, rank, SiteStack(rank, site));
-  if (skipped) finding.at += ", the call that it skipped";
+  CiteDeparture(finding, *job.Find(lone.ranks.front()), *lone.departure);
 }
 
 Finding Mismatch(const Job& job, std::string cause, Ranks culprits, const Arrival& where) {
@@ -128,6 +111,24 @@ std::string ArrivalLine(const Job& job, const std::vector<Arrival>& side, const 
 }
 
 }  // namespace
+
+void CiteDeparture(Finding& finding, const Digest& rank, const Departure& departure) {
+  const bool skipped = departure.skipped != 0;
+  const std::string actual = DescribeCall(rank, departure.actual);
+  const std::string expected = DescribeCall(rank, departure.expected);
+  finding.evidence.insert(
+      finding.evidence.begin(),
+      absl::StrCat(
+          "in step ", departure.step, ", rank ", rank.identity.rank,
+          skipped ? absl::StrCat(" went on to ", actual, " without the ", expected,
+                                 " that its earlier steps ran first")
+                  : absl::StrCat(" ran ", actual, " where its earlier steps came to ", expected)));
+  finding.step = departure.step;
+  const uint32_t site = skipped ? departure.expected.site : departure.actual.site;
+  if (site == 0) return;
+  Locate(finding, rank, SiteStack(rank, site));
+  if (skipped) finding.at += ", the call that it skipped";
+}
 
 Finding DescribeDisagreement(const Job& job, const Meeting& meeting) {
   std::map<Terms, std::vector<Arrival>> by_terms;
@@ -170,7 +171,7 @@ Finding DescribeDisagreement(const Job& job, const Meeting& meeting) {
         ArrivalLine(job, sides[i], absl::StrCat("#", operation.seq, " is ", Signature(operation))));
   }
   if (undecided) finding.evidence.emplace_back(kUndecided);
-  CiteDeparture(finding, job, lone);
+  CiteIfCulprits(finding, job, lone);
   // A new call on one side looks the same as the other side leaving it out.
   const bool outvoted = sides[0].size() > sides[1].size();
   if (!undecided && !lone.ranks.empty() && lone.departure->skipped == 0 &&
@@ -215,7 +216,7 @@ Finding DescribeUnevenEnd(const Job& job, const Meeting& meeting) {
                                           " steps; last recorded call",
                                           SiteSuffix(left, left.last_site)));
   if (!blame_stayers && finding.location) finding.at += ", where the others wait";
-  CiteDeparture(finding, job, lone);
+  CiteIfCulprits(finding, job, lone);
   finding.advice =
       "look for a collective, a backward pass or an exit on some ranks only; for uneven numbers of "
       "batches, use DDP's join().";
@@ -265,7 +266,7 @@ Finding DescribeCycle(const Job& job, const WaitGraph& graph, const Ranks& cycle
                      ", waiting for ", RankList(meeting.holding_up)));
   }
   if (undecided) finding.evidence.emplace_back(kUndecided);
-  CiteDeparture(finding, job, lone);
+  CiteIfCulprits(finding, job, lone);
   finding.waiting = graph.DescribeWaiters(cycle);
   finding.advice =
       "run these operations in the same order on all of them, with a send for each receive; where "

@@ -9,6 +9,9 @@
 
 namespace stepwatch {
 
+// Dates and places the finding at the departure, and puts that first in its evidence.
+void CiteDeparture(Finding& finding, const Digest& rank, const Departure& departure);
+
 Finding DescribeDisagreement(const Job& job, const Meeting& meeting);
 // Some members finished for good without entering the meeting.
 Finding DescribeUnevenEnd(const Job& job, const Meeting& meeting);
