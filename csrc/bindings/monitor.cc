@@ -87,6 +87,7 @@ void BindMonitor(py::module_& module) {
            [](const Node& node, bool whole_run) {
              return node.Judge(whole_run ? Scope::kWholeRun : Scope::kPresent);
            })
+      .def("steps", &Node::Steps)
       .def("running", &Node::Running)
       .def("wake_descriptors", &Node::WakeDescriptors)
       .def("flush", &Node::Flush, Unlocked())

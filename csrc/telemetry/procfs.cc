@@ -153,26 +153,61 @@ std::optional<IoCounters> ProcFs::Io(int32_t pid) const {
   return IoCounters{count("wchar:"), count("rchar:"), count("write_bytes:"), count("read_bytes:")};
 }
 
-fs::path ProcFs::OomCounterOf(int32_t pid) const {
-  const fs::path mount = root_ / "sys/fs/cgroup";
-  std::vector<fs::path> candidates;
+std::optional<int64_t> ProcFs::QueuedNs(int32_t pid) const {
+  const std::vector<std::string> words = Words(Read(Of(pid) / "schedstat"));
+  return words.size() < 2 ? std::nullopt : Parse<int64_t>(words[1]);
+}
+
+std::vector<ProcFs::Cgroup> ProcFs::CgroupsOf(int32_t pid, const std::string& controller) const {
+  const fs::path mounts = root_ / "sys/fs/cgroup";
+  std::vector<Cgroup> cgroups;
   const std::vector<std::string> lines = absl::StrSplit(Read(Of(pid) / "cgroup"), '\n');
   for (const std::string& line : lines) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    const fs::path group = fs::path(fields[2]).relative_path();
-    if (fields[1] == "memory") {
-      candidates.push_back(mount / "memory" / group / "memory.oom_control");
+    // Seen from another namespace, the path may lead out of the mount.
+    if (fields.size() != 3 || fields[2].starts_with("/..")) continue;
+    const fs::path path = fs::path(fields[2]).relative_path();
+    const std::vector<std::string> controllers = absl::StrSplit(fields[1], ',');
+    if (fields[1].empty()) {
+      cgroups.push_back({mounts, path, true});
+    } else if (std::ranges::count(controllers, controller) > 0) {
+      std::error_code ignored;
+      const bool is_named_in_full = fs::exists(mounts / fields[1], ignored);
+      cgroups.push_back({mounts / (is_named_in_full ? fields[1] : controller), path, false});
     }
-    if (fields[1].empty()) candidates.push_back(mount / group / "memory.events");
   }
-  const auto counts = std::ranges::find_if(
-      candidates, [](const fs::path& path) { return ReadOomKills(path).has_value(); });
-  return counts != candidates.end() ? *counts : root_ / "proc/vmstat";
+  return cgroups;
+}
+
+fs::path ProcFs::OomCounterOf(int32_t pid) const {
+  for (const auto& [mount, path, is_v2] : CgroupsOf(pid, "memory")) {
+    fs::path counter = mount / path / (is_v2 ? "memory.events" : "memory.oom_control");
+    if (ReadOomKills(counter)) return counter;
+  }
+  return root_ / "proc/vmstat";
 }
 
 std::optional<int64_t> ProcFs::ReadOomKills(const fs::path& counter) {
   return NumberAfter(Words(Read(counter)), "oom_kill");
+}
+
+std::vector<fs::path> ProcFs::ThrottleCountersOf(int32_t pid) const {
+  std::vector<fs::path> counters;
+  for (const Cgroup& cgroup : CgroupsOf(pid, "cpu")) {
+    // In a container the mount itself is often the cgroup, and the path names nothing under it.
+    for (fs::path path = cgroup.path;; path = path.parent_path()) {
+      const fs::path counter = cgroup.mount / path / "cpu.stat";
+      if (ReadThrottledNs(counter)) counters.push_back(counter);
+      if (path.empty()) break;
+    }
+  }
+  return counters;
+}
+
+std::optional<int64_t> ProcFs::ReadThrottledNs(const fs::path& counter) {
+  const std::vector<std::string> words = Words(Read(counter));
+  const std::optional<int64_t> microseconds = NumberAfter(words, "throttled_usec");
+  return microseconds ? *microseconds * 1000 : NumberAfter(words, "throttled_time");
 }
 
 std::optional<int> ReapedStatus(int pidfd) {

@@ -37,12 +37,25 @@ class ProcFs {
   ProcessState Inspect(int32_t pid) const;
   std::vector<int32_t> Descendants(int32_t pid) const;
   std::optional<IoCounters> Io(int32_t pid) const;
+  // How long its main thread has been ready to run, without a core.
+  std::optional<int64_t> QueuedNs(int32_t pid) const;
 
   // The file that counts OOM kills among the process and its neighbours; it outlives them.
   std::filesystem::path OomCounterOf(int32_t pid) const;
   static std::optional<int64_t> ReadOomKills(const std::filesystem::path& counter);
+  // The files that count throttling by a CPU quota: its cgroup's, and those of the ancestors.
+  std::vector<std::filesystem::path> ThrottleCountersOf(int32_t pid) const;
+  static std::optional<int64_t> ReadThrottledNs(const std::filesystem::path& counter);
 
  private:
+  struct Cgroup {
+    std::filesystem::path mount;
+    std::filesystem::path path;  // relative
+    bool is_v2 = false;
+  };
+
+  // The process's cgroups that may have this controller.
+  std::vector<Cgroup> CgroupsOf(int32_t pid, const std::string& controller) const;
   std::filesystem::path Of(int32_t pid) const { return root_ / "proc" / std::to_string(pid); }
 
   std::filesystem::path root_;

@@ -25,7 +25,12 @@ WatchedProcess::WatchedProcess(ProcFs procfs, int32_t pid)
       start_ticks_(procfs_.Stat(pid).value_or(ProcessStat{}).start_ticks),
       oom_counter_(procfs_.OomCounterOf(pid)),
       oom_kills_(ProcFs::ReadOomKills(oom_counter_)),
-      io_(procfs_.Io(pid)) {}
+      io_(procfs_.Io(pid)) {
+  for (const std::filesystem::path& counter : procfs_.ThrottleCountersOf(pid)) {
+    if (const auto reading = ProcFs::ReadThrottledNs(counter))
+      throttle_readings_[counter] = *reading;
+  }
+}
 
 std::optional<Exit> WatchedProcess::CheckExit(int64_t now_ns) const {
   const std::optional<ProcessStat> stat = procfs_.Stat(pid_);
@@ -63,6 +68,19 @@ int64_t WatchedProcess::LastFlowNs(int64_t now_ns, bool in_save, bool in_load) {
   }
   io_ = io;
   return flow_ns_;
+}
+
+// A reading that fails leaves its total as it was, so totals never fall.
+std::optional<CpuDelays> WatchedProcess::ReadCpuDelays() {
+  const std::optional<int64_t> queued_ns = procfs_.QueuedNs(pid_);
+  if (!queued_ns && throttle_readings_.empty()) return std::nullopt;
+  delays_.queued_ns = std::max(delays_.queued_ns, queued_ns.value_or(0));
+  for (auto& [counter, before_ns] : throttle_readings_) {
+    const int64_t reading_ns = ProcFs::ReadThrottledNs(counter).value_or(before_ns);
+    delays_.throttled_ns += std::max<int64_t>(0, reading_ns - before_ns);
+    before_ns = reading_ns;
+  }
+  return delays_;
 }
 
 }  // namespace stepwatch

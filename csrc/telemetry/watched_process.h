@@ -1,8 +1,10 @@
-// Follows one process that is not our child: whether it is saving or loading, and how it ended.
+// Follows one process that is not our child: whether it is saving or loading, how long it was
+// kept from a core, and how it ended.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 
 #include "record/file.h"
@@ -24,6 +26,8 @@ class WatchedProcess {
 
   // When it last wrote as much as a save does and a log does not, or read on in a load; 0 if never.
   int64_t LastFlowNs(int64_t now_ns, bool in_save, bool in_load);
+  // Nothing where the kernel counts neither kind. Throttling counts from when watching began.
+  std::optional<CpuDelays> ReadCpuDelays();
 
  private:
   ProcFs procfs_;
@@ -35,6 +39,8 @@ class WatchedProcess {
   int64_t sampled_ns_ = 0;
   std::optional<IoCounters> io_;
   int64_t flow_ns_ = 0;
+  std::map<std::filesystem::path, int64_t> throttle_readings_;
+  CpuDelays delays_;
 };
 
 }  // namespace stepwatch

@@ -9,6 +9,7 @@ namespace stepwatch {
 namespace {
 
 constexpr size_t kSegmentBytesPerRank = 2 << 20;
+constexpr int64_t kCpuDelaysEveryNs = kSecond / 2;
 
 bool HasWorked(const Digest& rank) {
   return rank.next_event > 0 && (!rank.groups.empty() || rank.steps > 0);
@@ -84,8 +85,17 @@ void Node::Poll(int32_t number, Rank& rank) {
     const bool in_save = FindPhase(digest, PhaseKind::kCheckpoint) != nullptr;
     tick.wrote_ns =
         rank.process.LastFlowNs(tick.now_ns, in_save, IsBlockedIn(digest, PhaseKind::kLoad));
+    NoteCpuDelays(number, rank, tick.now_ns);
   }
   rank.digester.Apply(tick);
+}
+
+void Node::NoteCpuDelays(int32_t number, Rank& rank, int64_t now_ns) {
+  const int64_t steps = rank.digester.digest().steps;
+  if (steps == rank.delays_read_steps || now_ns - rank.delays_read_ns < kCpuDelaysEveryNs) return;
+  rank.delays_read_steps = steps;
+  rank.delays_read_ns = now_ns;
+  if (const std::optional<CpuDelays> delays = rank.process.ReadCpuDelays()) Add(number, *delays);
 }
 
 void Node::Poll() {
@@ -133,6 +143,12 @@ Verdict Node::Judge(Scope scope) const {
   Verdict verdict = stepwatch::Judge(job, scope);
   StampDetectionTimes(verdict, detection_times_);
   return verdict;
+}
+
+int64_t Node::Steps() const {
+  int64_t steps = 0;
+  for (const auto& [number, rank] : ranks_) steps = std::max(steps, rank.digester.digest().steps);
+  return steps;
 }
 
 std::map<int32_t, int32_t> Node::Running() const {

@@ -38,6 +38,8 @@ class Node {
   void Announce(const std::string& finding_id, double unix_seconds);
 
   Verdict Judge(Scope scope) const;
+  // How many steps the furthest rank has ended.
+  int64_t Steps() const;
   // The processes that still run, by rank.
   std::map<int32_t, int32_t> Running() const;
   std::vector<int> WakeDescriptors() const;
@@ -53,6 +55,8 @@ class Node {
     WatchedProcess process;
     std::unique_ptr<RingReader> ring;
     std::optional<WatchedProcess> launched;  // differs from `process` behind a wrapper script
+    int64_t delays_read_ns = 0;
+    int64_t delays_read_steps = 0;
 
     // The process whose exit is the rank's.
     const WatchedProcess& Deciding() const;
@@ -60,6 +64,7 @@ class Node {
 
   Rank& Insert(const Identity& identity);
   void Poll(int32_t number, Rank& rank);
+  void NoteCpuDelays(int32_t number, Rank& rank, int64_t now_ns);
   std::vector<Chunk> Snapshot() const;
 
   Journal journal_;

@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "absl/strings/str_cat.h"
 #include "record/event.h"
 #include "telemetry/watched_process.h"
 #include "temporary_folder.h"
@@ -68,6 +69,53 @@ TEST_F(FakeRoot, ASigkillIsAnOomKillOnlyIfTheCgroupCountedOne) {
     EXPECT_FALSE(process.CheckExit(1).value_or(Exit{.out_of_memory = true}).out_of_memory);
     root.Write(counter, "oom_kill_disable 0\noom_kill 4\n");
     EXPECT_TRUE(process.CheckExit(1).value_or(Exit{}).out_of_memory) << counter;
+  }
+}
+
+TEST_F(FakeRoot, ThrottlingIsFoundWhereverTheQuotaSits) {
+  const auto v1 = [](int ms) {
+    return absl::StrCat("nr_throttled 2\nthrottled_time ", ms, "000000");
+  };
+  const auto v2 = [](int ms) { return absl::StrCat("usage_usec 9\nthrottled_usec ", ms, "000\n"); };
+  for (const auto& [membership, folder] : {
+           std::pair("0::/pod/job\n", "pod/job"),
+           std::pair("0::/pod/job\n", "pod"),
+           std::pair("0::/\n", "."),
+           std::pair("0::/not/mounted\n", "."),
+           std::pair("5:cpuset:/a\n4:cpu,cpuacct:/pod/job\n0::/\n", "cpu,cpuacct/pod"),
+           std::pair("4:cpuacct,cpu:/job\n", "cpu/job"),
+           std::pair("4:cpu,cpuacct:/docker/1f\n", "cpu,cpuacct"),
+       }) {
+    SCOPED_TRACE(absl::StrCat(membership, " with the quota on ", folder));
+    std::filesystem::remove_all(root.path() / "sys");
+    const std::string counter = absl::StrCat("sys/fs/cgroup/", folder, "/cpu.stat");
+    const bool is_v2 = membership[0] == '0';
+    root.Write(own + "cgroup", membership);
+    root.Write(counter, is_v2 ? v2(40) : v1(40));
+    WatchedProcess process(procfs, kPid);
+    root.Write(counter, is_v2 ? v2(47) : v1(47));
+    EXPECT_EQ(process.ReadCpuDelays().value_or(CpuDelays{}).throttled_ns, 7 * kMillisecond);
+  }
+}
+
+TEST_F(FakeRoot, CpuDelaysAreMissingWhereNothingCountsThemAndNeverFall) {
+  root.Write("sys/fs/cgroup/cpu.stat", "throttled_usec 1\n");
+  root.Write("sys/fs/cgroup/cpuset/cpu.stat", "throttled_time 1\n");
+  root.Write(own + "cgroup", "3:cpuset:/\n0::/../another\n");
+  EXPECT_FALSE(WatchedProcess(procfs, kPid).ReadCpuDelays());
+
+  root.Write(own + "cgroup", "0::/job\n");
+  root.Write("sys/fs/cgroup/job/cpu.stat", "throttled_usec 0\n");
+  WatchedProcess process(procfs, kPid);
+  root.Write(own + "schedstat", "900 250 7\n");
+  root.Write("sys/fs/cgroup/cpu.stat", "throttled_usec 3\n");
+  root.Write("sys/fs/cgroup/job/cpu.stat", "throttled_usec 4\n");
+  for (int reading = 0; reading < 2; ++reading) {
+    const CpuDelays delays = process.ReadCpuDelays().value_or(CpuDelays{});
+    EXPECT_EQ(delays.queued_ns, 250);
+    EXPECT_EQ(delays.throttled_ns, 6000);
+    std::filesystem::remove_all(root.path() / "sys");
+    root.Write(own + "schedstat", "garbage");
   }
 }
 

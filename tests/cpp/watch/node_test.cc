@@ -94,6 +94,22 @@ TEST_F(RecordedNode, DamageAnywhereIsNotedAndNeverMovesTheBlame) {
   }
 }
 
+TEST_F(RecordedNode, CpuDelaysAreNotedOnlyOnceAStepHasEndedAndAfterItsEvents) {
+  if (!ProcFs().QueuedNs(getpid())) GTEST_SKIP() << "this kernel has no schedstat";
+  Train(0);
+  Train(3);
+  Train(0);
+  EXPECT_EQ(node.Steps(), 3);
+  std::string kinds;
+  ParseChunks(run.Read(kFirstFile), [&](Chunk&& chunk, bool) {
+    const Note* note = std::get_if<Note>(&chunk.body);
+    if (chunk.rank != 1) return;
+    if (std::holds_alternative<EventRun>(chunk.body)) kinds += "events ";
+    if (note != nullptr && std::holds_alternative<CpuDelays>(*note)) kinds += "delays ";
+  });
+  EXPECT_EQ(kinds, "events delays ");
+}
+
 TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
   Train(3);
   std::string bytes = "STEPWTCH";
