@@ -10,7 +10,7 @@ import signal
 
 import torch
 
-from stepwatch import _core, adapter, hooks, launch, marks
+from stepwatch import _core, adapter, hooks, launch, live, marks
 from stepwatch.hooks import compiler, distributed, exceptions, optimizer
 from stepwatch.launch import Place
 from stepwatch.messages import say
@@ -35,7 +35,7 @@ def arm(options: Options) -> None:
     if not was_armed:
         marks.state.armed = True
         compiler.install()
-        compiler.keep_eager(_attach_at_first_step)
+        compiler.keep_eager(_attach_at_first_step, live.findings)
         marks.state.attach_late = _attach_at_first_step
         os.register_at_fork(after_in_child=_forget_in_child)
         optimizer.install()
@@ -89,6 +89,7 @@ def _start(place: Place, options: Options) -> None:
     _core.install_process_hooks(dump_signal)
     hooks.install_recording_hooks(options)
     atexit.register(_finish, monitor)
+    live.board = monitor.board
     marks.start_recording()
 
 

@@ -1,19 +1,18 @@
-"""All that the monitor says on the job's terminal."""
+"""All that the monitor says on the job's terminal, and to its ranks."""
 
 import contextlib
 import shlex
 import shutil
 import sys
-import time
 
 from stepwatch import _core
 from stepwatch.launch import Launch
 from stepwatch.messages import say
+from stepwatch.monitor.board import Board
+from stepwatch.monitor.standing import Standing
 from stepwatch.options import Options
 from stepwatch.report.model import Finding
 
-# A failing job goes through misleading states on its way down.
-_SETTLE_SECONDS = 2.0
 _SMALL_SHM_BYTES = 64 << 20
 _REASONS = {
     _core.Reason.DEADLOCK: "it can never go on",
@@ -25,8 +24,8 @@ _REASONS = {
 class Announcer:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._first_seen: dict[str, float] = {}
-        self._shown: dict[str, Finding] = {}
+        self.board = Board()
+        self._standing = Standing()
         self._storage_error = ""
         self._said_not_durable = False
 
@@ -46,31 +45,12 @@ class Announcer:
                     "DataLoader workers and NCCL do; enlarge it (docker run --shm-size)"
                 )
 
-    def update(self, findings: list[Finding]) -> bool:
-        """Announce new findings and withdraw past ones. Returns whether there was any news."""
-        now = time.monotonic()
-        self._first_seen = {f.id: self._first_seen.get(f.id, now) for f in findings}
-        new = [
-            finding
-            for finding in findings
-            if finding.id not in self._shown
-            and (
-                finding.severity == "warning"
-                or now - self._first_seen[finding.id] >= _SETTLE_SECONDS
-            )
-        ]
-        # A standstill that has merely turned into another finding has not cleared.
-        moving = all(finding.job_goes_on for finding in findings)
-        past = [f for f in self._shown.values() if f.id not in self._first_seen and moving]
-        # Corrupt sums stay corrupt, and the share of saves wavers with each one.
-        past = [f for f in past if f.kind == "straggler" or not f.job_goes_on]
+    def update(self, findings: list[Finding], now: float, steps: int) -> bool:
+        """Announce new findings and clear past ones. Returns whether there was any news."""
+        new, past = self._standing.update(findings, now, steps)
+        self.board.post(self._standing.findings)
         for finding in past:
-            del self._shown[finding.id]
-            if finding.kind == "straggler":
-                say(f"cleared: rank {finding.ranks[0]} is as fast as its peers again")
-            else:
-                say(f"withdrawn, the job is making progress again: {finding.summary}")
-        self._shown.update((finding.id, finding) for finding in new)
+            _take_back(finding, self._standing.findings)
         _show(new)
         return bool(new or past)
 
@@ -98,6 +78,23 @@ class Announcer:
         if not durable and not self._said_not_durable:
             self._said_not_durable = True
             say(f"the end of the record did not reach {self._options.dir}")
+
+
+def _take_back(finding: Finding, standing: list[Finding]) -> None:
+    if not finding.job_goes_on:
+        say(f"withdrawn, the job is making progress again: {finding.summary}")
+    elif finding.kind != "straggler":
+        say(f"cleared, this no longer holds: {finding.summary}")
+    else:
+        # A slow rank may have become part of a slow node, or the other way round.
+        still_slow = {
+            rank for other in standing if other.kind == "straggler" for rank in other.ranks
+        }
+        recovered = [str(rank) for rank in finding.ranks if rank not in still_slow]
+        if len(recovered) == 1:
+            say(f"cleared: rank {recovered[0]} is as fast as its peers again")
+        elif recovered:
+            say(f"cleared: ranks {', '.join(recovered)} are as fast as their peers again")
 
 
 def _show(findings: list[Finding]) -> None:

@@ -63,6 +63,8 @@ def receive(connection: socket.socket) -> tuple[Message, list[int]]:
     data, descriptors, _, _ = socket.recv_fds(connection, _LARGEST_MESSAGE, _MOST_DESCRIPTORS)
     if not data:
         raise ConnectionResetError("the monitor is gone")
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
     return json.loads(data), descriptors
 
 

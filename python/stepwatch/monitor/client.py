@@ -16,6 +16,7 @@ from typing import Any
 
 from stepwatch.launch import Launch, Place, digest_of
 from stepwatch.monitor import channel
+from stepwatch.monitor.board import BoardReader
 from stepwatch.options import Options
 
 # Set by `stepwatch run`, which starts the monitor itself.
@@ -29,13 +30,17 @@ class Connection:
         self._socket = channel.connect(name, _REPLY_SECONDS)
         self._requests = itertools.count()
         self.pid = 0
+        self.board: BoardReader | None = None
 
     def ask(self, request: str, descriptors: Sequence[int] = (), **fields: Any) -> channel.Message:
         number = next(self._requests)
         channel.send(self._socket, {"request": request, "number": number, **fields}, descriptors)
         # A signal may have cut an earlier request short, and left its reply unread.
-        while (reply := channel.receive(self._socket)[0])["number"] != number:
+        while (received := channel.receive(self._socket))[0]["number"] != number:
             pass
+        reply, boards = received
+        if boards:
+            self.board = BoardReader(*boards)
         if "error" in reply:
             raise RuntimeError(reply["error"])
         return reply

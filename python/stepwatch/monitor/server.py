@@ -94,13 +94,17 @@ class Server:
             "finish": lambda: self._finish(message),
         }
         try:
-            self._reply(connection, message, handlers[message["request"]]())
+            reply = handlers[message["request"]]()
         except (ValueError, RuntimeError) as error:
-            self._reply(connection, message, {"error": str(error)})
+            reply = {"error": str(error)}
+        board = [self._watch.board.descriptor] if reply.get("accepted") else []
+        self._reply(connection, message, reply, *board)
 
-    def _reply(self, connection: socket.socket, request: Message, reply: Message) -> None:
+    def _reply(
+        self, connection: socket.socket, request: Message, reply: Message, *descriptors: int
+    ) -> None:
         with contextlib.suppress(OSError):
-            channel.send(connection, {"number": request["number"], **reply})
+            channel.send(connection, {"number": request["number"], **reply}, descriptors)
 
     def _attach(
         self, connection: socket.socket, message: Message, ring: int, dumps: int

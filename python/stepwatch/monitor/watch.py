@@ -34,6 +34,7 @@ class Watch:
         self.ended_job = False
         self._announcer = Announcer(options)
         self._announcer.greet(launch)
+        self.board = self._announcer.board
         self._stopping = False
         self._investigated: set[str] = set()
         self._investigated_at = self._flushed_at = self._judged_at = -_LOOK_AGAIN_SECONDS
@@ -112,7 +113,8 @@ class Watch:
             return
         findings = [Finding.of(finding) for finding in verdict.findings]
         self._stamp(findings)
-        if self._announcer.update(findings):
+        steps = self.node.steps()  # type: ignore[attr-defined]
+        if self._announcer.update(findings, time.monotonic(), steps):
             self.flush()
 
     def _investigate(self, may_disturb: bool) -> None:
