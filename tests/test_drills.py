@@ -22,6 +22,7 @@ DETAILS = {
     "skipped-collective": ("left_early", "in step 5, rank 0 went on to"),
     "wrong-shape": ("size", "all_reduce of 1048576 bytes of float32"),
     "missing-send": ("cycle", "without the send"),
+    "silent-swap": ("order", "MISMATCH at step 30: rank 1"),
     "long-evaluation": (None, "withdrawn"),
     "torch-timeout-on-device": ("sleep", "HANG at step 5: rank 1"),
     "cut-fabric-times-out-on-device": ("stuck", "every member entered all_reduce"),
@@ -37,6 +38,7 @@ def check(drill, folder, pace):
     print(score.output)
     assert score.named_ranks == list(drill.culprits)
     assert {finding.kind for finding in score.findings} == {drill.kind} - {None}
+    assert score.right_cause, [finding.cause for finding in score.findings]
     assert score.passed
     assert all(finding.detected_at for finding in score.findings)
     if drill.name in DETAILS:
@@ -67,6 +69,15 @@ def test_drill_repeatedly(drill, repetition, tmp_path):
 @pytest.mark.parametrize("drill", [d for d in HOST_DRILLS if d.kind is None], ids=lambda d: d.name)
 def test_healthy_trap_with_default_limits(drill, tmp_path):
     check(drill, tmp_path, runner.DEFAULT_LIMITS)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "drill", [d for d in HOST_DRILLS if d.is_about_speed], ids=lambda d: d.name
+)
+def test_without_its_fault_a_drill_leaves_no_finding(drill, tmp_path):
+    score = runner.run_drill(drill, tmp_path, "gloo", has_fault=False)
+    assert (score.exit_status, score.findings) == (0, []), score.output
 
 
 def test_the_command_prints_a_scorecard(job):

@@ -14,7 +14,7 @@ from stepwatch.drills import DRILLS, runner
 from stepwatch.drills.drill import Drill
 from stepwatch.messages import say
 
-_ROW = "{:<23} {:<8} {:<20} {:<6} {:<6} {:<6} {:>9}  {}"
+_ROW = "{:<24} {:<8} {:<26} {:<6} {:<6} {:<6} {:<6} {:>9}  {}"
 
 
 def main(argv: list[str]) -> int:
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     drills = [DRILLS[name] for name in arguments.names or DRILLS]
     if arguments.list:
         for drill in drills:
-            print(f"{drill.name:<23} {drill.kind or 'healthy'}")
+            print(f"{drill.name:<24} {drill.expected}")
         return 0
     try:
         adapter.ensure()
@@ -34,15 +34,18 @@ def main(argv: list[str]) -> int:
         del os.environ[name]
 
     pace = runner.DEFAULT_LIMITS if arguments.default_limits else runner.QUICK
-    print(_ROW.format("drill", "backend", "expected", "rank", "kind", "line", "detected", ""))
+    print(
+        _ROW.format("drill", "backend", "expected", "rank", "kind", "cause", "line", "detected", "")
+    )
     passed = failed = skipped = 0
     for drill in [drill for drill in drills for _ in range(arguments.repeat)]:
         backend = arguments.backend or _backend_for(drill)
-        if drill.needs_gpu and backend != "nccl":
-            print(_ROW.format(drill.name, "", drill.kind, *[""] * 4, "skipped: it needs GPUs"))
+        if reason := _why_skipped(drill, backend, arguments.without_fault):
+            print(_ROW.format(drill.name, "", drill.expected, *[""] * 5, f"skipped: {reason}"))
             skipped += 1
             continue
-        score = runner.run_drill(drill, Path(tempfile.mkdtemp(prefix="stepwatch-")), backend, pace)
+        folder = Path(tempfile.mkdtemp(prefix="stepwatch-"))
+        score = runner.run_drill(drill, folder, backend, pace, not arguments.without_fault)
         print(_describe(score, backend), flush=True)
         passed += score.passed
         failed += not score.passed
@@ -68,6 +71,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="wait as long as in a real job, and pause for 30 s in the healthy traps",
     )
+    parser.add_argument(
+        "--without-fault",
+        action="store_true",
+        help="run the drills about speed with their fault removed, and expect no finding",
+    )
     arguments = parser.parse_args(argv)
     if unknown := [name for name in arguments.names if name not in DRILLS]:
         parser.error(f"there is no drill named {unknown[0]!r}; see `stepwatch drill --list`")
@@ -79,18 +87,29 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _backend_for(drill: Drill) -> str:
-    return "nccl" if torch.cuda.device_count() >= drill.world_size else "gloo"
+    has_gpus = torch.cuda.device_count() >= drill.world_size
+    return "nccl" if has_gpus and not drill.needs_gloo else "gloo"
+
+
+def _why_skipped(drill: Drill, backend: str, without_fault: bool) -> str | None:
+    if drill.needs_gpu and backend != "nccl":
+        return "it needs GPUs"
+    if drill.needs_gloo and backend != "gloo":
+        return "it needs Gloo"
+    return "it is not about speed" if without_fault and not drill.is_about_speed else None
 
 
 def _describe(score: runner.Score, backend: str) -> str:
     drill = score.drill
-    marks = [
-        "right" if ok else "WRONG" for ok in (score.right_rank, score.right_kind, score.right_line)
-    ]
-    if not drill.names_line:
-        marks[2] = "-"
+    checks = (
+        score.right_rank,
+        score.right_kind,
+        score.right_cause if drill.cause else None,
+        score.right_line if drill.names_line else None,
+    )
+    marks = [{True: "right", False: "WRONG", None: "-"}[check] for check in checks]
     seconds = "-" if score.seconds_to_detect is None else f"{score.seconds_to_detect:.1f} s"
     outcome = "pass"
     if not score.passed:
         outcome = f"FAIL (exit status {score.exit_status}); see {score.folder}"
-    return _ROW.format(drill.name, backend, drill.kind or "healthy", *marks, seconds, outcome)
+    return _ROW.format(drill.name, backend, drill.expected, *marks, seconds, outcome)

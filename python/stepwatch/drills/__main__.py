@@ -9,7 +9,8 @@ import torch.distributed as dist
 from stepwatch.drills.job import Job
 
 if __name__ == "__main__":
-    address, scratch, backend, pause_seconds = sys.argv[1:]
-    pkgutil.resolve_name(address).body(Job(Path(scratch), backend, float(pause_seconds)))
+    address, scratch, backend, pause_seconds, fault = sys.argv[1:]
+    job = Job(Path(scratch), backend, float(pause_seconds), has_fault=fault == "planted")
+    pkgutil.resolve_name(address).body(job)
     if dist.is_initialized():
         dist.destroy_process_group()

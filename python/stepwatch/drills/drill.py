@@ -20,6 +20,23 @@ class Drill:
     # The backends on which the job may run to its end in spite of the fault.
     may_finish_on: Sequence[str] = ()
     needs_gpu: bool = False
+    # It plants its fault in Gloo's sockets, or in the host's time with no device to hide it.
+    needs_gloo: bool = False
+    cause: str | None = None  # None if any will do
+    busiest: Sequence[int] = ()
+
+    @property
+    def expected(self) -> str:
+        return "/".join(filter(None, [self.kind or "healthy", self.cause]))
+
+    @property
+    def is_about_speed(self) -> bool:
+        """Such a drill also runs with its fault removed."""
+        return self.kind in ("straggler", "imbalance", "slowdown", "comm_bound")
+
+    @property
+    def runs_to_its_end(self) -> bool:
+        return self.is_about_speed or self.kind in (None, "numerics") or self.cause == "order"
 
     @property
     def name(self) -> str:

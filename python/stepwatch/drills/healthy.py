@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from stepwatch.drills.drill import drill
 from stepwatch.drills.job import Job
+from stepwatch.drills.work import run_pipeline
 
 
 @drill(world_size=2)
@@ -56,16 +57,10 @@ def blocking_save(job: Job) -> None:
 
 
 @drill(world_size=4)
-def unequal_stages(job: Job) -> None:
-    """The two middle stages run the same operations, and one is far heavier."""
-    for _ in job.steps(40):
-        for direction in (1, -1):
-            if 0 <= job.rank - direction < job.world_size:
-                dist.recv(job.ones(4), src=job.rank - direction)
-            job.compute((0.1, 0.1, 0.3, 0.15)[job.rank])
-            if 0 <= job.rank + direction < job.world_size:
-                dist.send(job.ones(4), dst=job.rank + direction)
-        dist.all_reduce(job.ones(4))
+def even_stages(job: Job) -> None:
+    """Each stage waits for others for much of the step, as in any pipeline."""
+    for _ in job.steps(50):
+        run_pipeline(job, load=1)
 
 
 @drill(world_size=2)
@@ -99,3 +94,20 @@ def legal_differences(job: Job) -> None:
             time.sleep(job.pause_seconds)
         sizes = [job.rank + 1] * 2
         dist.all_to_all_single(job.ones(3), job.ones(sum(sizes)), [1, 2], sizes)
+
+
+@drill(world_size=2)
+def legal_changes_of_order(job: Job) -> None:
+    """A call from another line now and then, and roots that change places on all ranks."""
+    for step in job.steps(60):
+        job.compute(0.4)
+        for root in (0, 1) if step < 15 else (1, 0):
+            if job.rank == root:
+                dist.broadcast(job.ones(4), src=root)
+            else:
+                dist.broadcast(job.ones(2, 2), src=root)
+        if job.rank == 0 and step % 20 == 0:
+            print(f"step {step}")
+            dist.barrier()
+        else:
+            dist.barrier()

@@ -2,9 +2,10 @@
 
 import json
 import os
+import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,17 @@ FAULT_STEP = 5
 
 
 class Job:
-    def __init__(self, scratch: Path, backend: str, pause_seconds: float) -> None:
+    def __init__(
+        self, scratch: Path, backend: str, pause_seconds: float, has_fault: bool = True
+    ) -> None:
         self.scratch = scratch
         self.backend = backend
         self.pause_seconds = pause_seconds  # well past the limit on silence
         self.rank = int(os.environ["RANK"])
         self.world_size = int(os.environ["WORLD_SIZE"])
+        self.has_fault = has_fault
         self.step = 0
+        self._has_planted = False
         self.device = torch.device("cpu")
         if backend == "nccl":
             self.device = torch.device("cuda", self.rank % torch.cuda.device_count())
@@ -60,10 +65,24 @@ class Job:
     def is_due(self, *culprits: int) -> bool:
         return self.step == FAULT_STEP and self.rank in culprits
 
-    def plant(self) -> None:
-        """Notes the moment of the fault, and that it is on the caller's next line."""
-        planted = {"time": time.time(), "line": sys._getframe(1).f_lineno + 1}
-        (self.scratch / f"planted-{self.rank}.json").write_text(json.dumps(planted))
+    def plant(self, callers_up: int = 1) -> None:
+        """Notes when the fault first struck, and that it is on the caller's next line."""
+        if not self._has_planted:
+            self._has_planted = True
+            line = sys._getframe(callers_up).f_lineno + 1
+            planted = {"time": time.time(), "step": self.step, "line": line}
+            (self.scratch / f"planted-{self.rank}.json").write_text(json.dumps(planted))
+
+    def suffers(self, rank: int | None = None, since: int = 0) -> bool:
+        """Whether a lasting fault, of one rank or of all, is in force here. If so, plants it."""
+        in_force = self.has_fault and rank in (None, self.rank) and self.step >= since
+        if in_force:
+            self.plant(callers_up=2)
+        return in_force
+
+    def share_of(self, loads: Sequence[float]) -> float:
+        """This rank's load; with the fault removed, the same total spread evenly."""
+        return loads[self.rank] if self.suffers() else statistics.fmean(loads)
 
     def pipe_that_stays_empty(self) -> Path:
         path = self.scratch / f"shard-{self.rank}.tar"

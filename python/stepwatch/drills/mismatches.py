@@ -48,6 +48,25 @@ def reordered_collectives(job: Job) -> None:
             dist.broadcast(job.ones(4), src=0)
 
 
+@drill(_KIND, [1], names_line=True, cause="order")
+def silent_swap(job: Job) -> None:
+    """The two are of one size, so each pairs with the other and nothing hangs."""
+
+    def sum_losses() -> None:
+        dist.all_reduce(job.ones(4))
+
+    def sum_tokens() -> None:
+        if is_swapped:
+            job.plant()
+        dist.all_reduce(job.ones(4))
+
+    for _ in job.steps(40):
+        job.compute(0.4)
+        is_swapped = job.rank == 1 and job.step >= 30
+        for run in (sum_tokens, sum_losses) if is_swapped else (sum_losses, sum_tokens):
+            run()
+
+
 @drill(_KIND, [1], may_finish_on=["nccl"])
 def wrong_shape(job: Job) -> None:
     """On Gloo an innocent rank aborts first. NCCL may hang, or finish with corrupt sums."""

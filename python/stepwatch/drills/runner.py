@@ -34,6 +34,7 @@ class Score:
     findings: list[Finding]
     exit_status: int | None  # None if the job had to be given up on
     planted_at: float | None
+    planted_step: int | None
     planted_line: int | None
 
     @property
@@ -46,11 +47,17 @@ class Score:
 
     @property
     def right_rank(self) -> bool:
-        return self.named_ranks == list(self.drill.culprits)
+        busiest = sorted({rank for finding in self.findings for rank in finding.busiest})
+        return (self.named_ranks, busiest) == (list(self.drill.culprits), list(self.drill.busiest))
 
     @property
     def right_kind(self) -> bool:
         return {finding.kind for finding in self.findings} == {self.drill.kind} - {None}
+
+    @property
+    def right_cause(self) -> bool:
+        causes = [finding.cause for finding in self.findings]
+        return self.drill.cause is None or causes == [self.drill.cause]
 
     @property
     def right_line(self) -> bool:
@@ -61,12 +68,14 @@ class Score:
     def right_ending(self) -> bool:
         if self.backend in self.drill.may_finish_on:
             return self.exit_status is not None
-        must_finish = self.drill.kind in (None, "straggler")
-        return self.exit_status is not None and (self.exit_status == 0) == must_finish
+        return (
+            self.exit_status is not None and (self.exit_status == 0) == self.drill.runs_to_its_end
+        )
 
     @property
     def passed(self) -> bool:
-        return self.right_rank and self.right_kind and self.right_line and self.right_ending
+        verdict = (self.right_rank, self.right_kind, self.right_cause, self.right_line)
+        return all(verdict) and self.right_ending
 
     @property
     def seconds_to_detect(self) -> float | None:
@@ -74,7 +83,9 @@ class Score:
         return detected_at - self.planted_at if detected_at and self.planted_at else None
 
 
-def run_drill(drill: Drill, folder: Path, backend: str, pace: Pace = QUICK) -> Score:
+def run_drill(
+    drill: Drill, folder: Path, backend: str, pace: Pace = QUICK, has_fault: bool = True
+) -> Score:
     """`folder` must be empty. It gets the record, under `record`, and the job's output."""
     timeouts = {"--hang-timeout": pace.hang_timeout, "--startup-timeout": pace.startup_timeout}
     command = [
@@ -83,6 +94,7 @@ def run_drill(drill: Drill, folder: Path, backend: str, pace: Pace = QUICK) -> S
         *([f"{drill.ended_by}={timeouts[drill.ended_by]}"] if drill.ended_by else []),
         *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={drill.world_size}"),
         *("-m", "stepwatch.drills", drill.address, str(folder), backend, str(pace.pause)),
+        "planted" if has_fault else "removed",
     ]
     with (folder / "output.log").open("w") as log:
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -100,6 +112,15 @@ def run_drill(drill: Drill, folder: Path, backend: str, pace: Pace = QUICK) -> S
         findings, exit_status = [], None
     planted = [json.loads(path.read_text()) for path in sorted(folder.glob("planted-*.json"))]
     first = planted[0] if planted else {}
+    if not has_fault:
+        drill = Drill(drill.body, world_size=drill.world_size)  # now a healthy trap
     return Score(
-        drill, backend, folder, findings, exit_status, first.get("time"), first.get("line")
+        drill,
+        backend,
+        folder,
+        findings,
+        exit_status,
+        first.get("time"),
+        first.get("step"),
+        first.get("line"),
     )
