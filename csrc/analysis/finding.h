@@ -33,6 +33,12 @@ struct Finding {
   Stack stack;  // of the first culprit
   std::map<std::string, double> figures;
   std::optional<double> detected_at;
+
+  // As opposed to a job that stands still, or whose results are wrong.
+  bool is_about_speed() const {
+    return kind == "straggler" || kind == "imbalance" || kind == "slowdown" ||
+           kind == "comm_bound" || kind == "checkpoint_stall";
+  }
 };
 
 struct RankScore {

@@ -18,6 +18,8 @@ constexpr unsigned kRegisterPortable = 1;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 
+}  // namespace
+
 template <class... Arguments>
 struct Function {
   Function(const Gpu::FindSymbol& find, const char* name)
@@ -27,8 +29,6 @@ struct Function {
   int operator()(Arguments... arguments) const { return call(arguments...); }
   int (*call)(Arguments...);
 };
-
-}  // namespace
 
 struct Gpu::Driver {
   FindSymbol find;

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from stepwatch._core import CheckpointError
+from stepwatch.live import findings
 from stepwatch.marks import phase, record_loss, set_role, set_step, set_workload, step
 from stepwatch.options import Options
 from stepwatch.report.model import Finding, Report, UnreadableRecord, read
@@ -25,6 +26,7 @@ __all__ = [
     "UnreadableRecord",
     "async_save",
     "find_stragglers",
+    "findings",
     "init",
     "phase",
     "read",

@@ -114,8 +114,7 @@ std::vector<Change> ListChanges(const Verdict& baseline, const Verdict& verdict)
 double Explained(const Verdict& verdict) {
   double share = 0;
   for (const Finding& finding : verdict.findings) {
-    const bool is_of_steps = finding.kind == "straggler" || finding.kind == "imbalance" ||
-                             finding.kind == "slowdown" || finding.kind == "comm_bound";
+    const bool is_of_steps = finding.is_about_speed() && finding.kind != "checkpoint_stall";
     // That one says only that transfers are long, and not that they should be shorter.
     if (is_of_steps && finding.cause != "exposed") share += finding.cost.value_or(0);
   }

@@ -11,8 +11,8 @@ namespace {
 constexpr size_t kSpikeReach = 7;
 constexpr size_t kShortestLevel = 8;
 constexpr size_t kMostLevels = 48;
-constexpr double kRequiredZ = 5.5;
-constexpr double kLeastSigma = 2e-3;
+constexpr double kZOfAChange = 5.5;
+constexpr double kLeastStepNoise = 2e-3;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ Levels::Levels(std::span<const float> seconds, std::vector<double> ordinals)
     sums_.push_back(sums_.back() + logs_[i]);
   }
   const Noise noise = NoiseOf({&logs_, 1}, logs_.size());
-  sigma_ = std::max(noise.sigma * noise.persistence, kLeastSigma);
+  sigma_ = std::max(noise.sigma * noise.persistence, kLeastStepNoise);
   Split({0, logs_.size()});
 }
 
@@ -58,7 +58,7 @@ void Levels::Split(Rows rows) {
       const double z = std::abs(ZScore({part.begin, at}, {at, part.end}));
       if (z > best.z) best = {z, at, part};
     }
-    if (best.z >= kRequiredZ) cuts.push_back(best);
+    if (best.z >= kZOfAChange) cuts.push_back(best);
   };
   for (consider(rows); !cuts.empty() && bounds_.size() <= kMostLevels;) {
     const auto clearest = std::ranges::max_element(cuts, {}, &Cut::z);
@@ -132,10 +132,10 @@ std::optional<Rise> Levels::FindRise(double least, bool only_ongoing) const {
     if (rise) FitRamp(*rise);
     return rise && rise->factor >= 1 + least ? rise : std::nullopt;
   };
-  double best_z = kRequiredZ;
+  double best_z = kZOfAChange;
   std::optional<Rise> rise = confirmed(BestRiseUntil(bounds_.size() - 1, least, best_z));
   if (rise || only_ongoing) return rise;
-  best_z = kRequiredZ;
+  best_z = kZOfAChange;
   for (size_t end_bound = 2; end_bound + 1 < bounds_.size(); ++end_bound) {
     double z = best_z;
     if (const std::optional<Rise> past = confirmed(BestRiseUntil(end_bound, least, z))) {

@@ -16,8 +16,8 @@
 namespace stepwatch {
 namespace {
 
-constexpr size_t kPeersSampled = 63;
-constexpr double kShareOfOneRank = 0.75;
+constexpr size_t kMembersSampled = 63;
+constexpr double kShareOfOnePauser = 0.75;
 // A pause is far more than the ranks' usual scatter.
 constexpr double kScattersInAPause = 6;
 constexpr double kLockstepTolerance = 0.1;
@@ -80,7 +80,7 @@ Pauses FindPauses(const StepTable& table, Rows rows, const RoleSeries& usual) {
   }
   // From each rank's own steps: of two ranks that take turns to pause, one is always far out.
   std::vector<float> scatters;
-  for (const size_t column : SampleOf(table.columns.size(), kPeersSampled)) {
+  for (const size_t column : SampleOf(table.columns.size(), kMembersSampled)) {
     const std::span<const float> own = rows.Of(table.Own(column));
     scatters.push_back(static_cast<float>(Quantile(own, 0.45) - Quantile(own, 0.1)));
   }
@@ -104,7 +104,7 @@ std::optional<size_t> LonePauser(const StepTable& table, const Pauses& pauses) {
     totals[pauses.columns[i]] += std::min<double>(pauses.seconds[i], cap);
   }
   const auto most = std::ranges::max_element(totals);
-  if (*most < kShareOfOneRank * std::accumulate(totals.begin(), totals.end(), 0.0))
+  if (*most < kShareOfOnePauser * std::accumulate(totals.begin(), totals.end(), 0.0))
     return std::nullopt;
   return most - totals.begin();
 }
@@ -186,7 +186,7 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   const double most_waited = CappedMean(table.Series(&StepRow::most_wait, rows));
   if (most_waited - last_waited + within_steps < kLeastCost * seconds) return std::nullopt;
 
-  const RoleSeries usual = OverMembers(table, rows, kPeersSampled, LowerMedian);
+  const RoleSeries usual = OverMembers(table, rows, kMembersSampled, LowerMedian);
   const Cure without_pauses = [&](size_t column, std::span<float> own) {
     const std::vector<float>& of_role = usual[table.columns[column].role];
     for (size_t i = 0; i < own.size(); ++i) own[i] = std::min(own[i], of_role[i]);
@@ -209,7 +209,7 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
     return finding;
   }
 
-  const RoleSeries means = OverMembers(table, rows, 16 * kPeersSampled, MeanOf);
+  const RoleSeries means = OverMembers(table, rows, 16 * kMembersSampled, MeanOf);
   const Cure evened = [&](size_t column, std::span<float> own) {
     std::ranges::copy(means[table.columns[column].role], own.begin());
   };
@@ -237,7 +237,7 @@ std::optional<Finding> FindHeavyStage(const StepTable& table, Rows rows) {
   const double seconds = Median(table.Series(&StepRow::seconds, rows));
   std::vector<double> loads;
   double even = 0;
-  for (const std::vector<float>& of_role : OverMembers(table, rows, kPeersSampled, LowerMedian)) {
+  for (const std::vector<float>& of_role : OverMembers(table, rows, kMembersSampled, LowerMedian)) {
     const Columns& members = table.roles[loads.size()].columns;
     // Roles that step at paces of their own are not stages of one step.
     const double pace = table.job == nullptr

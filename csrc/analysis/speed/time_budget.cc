@@ -17,7 +17,7 @@ Ending EndingOf(const Verdict& verdict) {
   for (const Finding& finding : verdict.findings) {
     if (finding.kind == "numerics" || finding.cause == "silent") {
       if (finding.critical && finding.step) ending.ruined_from_step = finding.step;
-    } else if (finding.cost == 1.0 && finding.kind != "checkpoint_stall") {
+    } else if (finding.cost == 1.0 && !finding.is_about_speed()) {
       ending.is_standing |= finding.kind != "preempted";
       ending.is_cut_short |= finding.critical;
     }
