@@ -64,6 +64,7 @@ void Node::GiveUpOn(int32_t rank) {
 
 void Node::Poll(int32_t number, Rank& rank) {
   const Digest& digest = rank.digester.digest();
+  const int64_t steps_before = digest.steps;
   std::optional<Exit> exit;
   if (!digest.exit) exit = rank.Deciding().CheckExit(MonotonicNs());
   // Drained after the check, so that nothing that a dead rank wrote is missed.
@@ -85,15 +86,15 @@ void Node::Poll(int32_t number, Rank& rank) {
     const bool in_save = FindPhase(digest, PhaseKind::kCheckpoint) != nullptr;
     tick.wrote_ns =
         rank.process.LastFlowNs(tick.now_ns, in_save, IsBlockedIn(digest, PhaseKind::kLoad));
-    NoteCpuDelays(number, rank, tick.now_ns);
+    // Only as a step ends: what follows the last one, such as the exit, is no part of it.
+    if (digest.steps > steps_before && digest.left_ns == 0)
+      NoteCpuDelays(number, rank, tick.now_ns);
   }
   rank.digester.Apply(tick);
 }
 
 void Node::NoteCpuDelays(int32_t number, Rank& rank, int64_t now_ns) {
-  const int64_t steps = rank.digester.digest().steps;
-  if (steps == rank.delays_read_steps || now_ns - rank.delays_read_ns < kCpuDelaysEveryNs) return;
-  rank.delays_read_steps = steps;
+  if (now_ns - rank.delays_read_ns < kCpuDelaysEveryNs) return;
   rank.delays_read_ns = now_ns;
   if (const std::optional<CpuDelays> delays = rank.process.ReadCpuDelays()) Add(number, *delays);
 }

@@ -56,7 +56,6 @@ class Node {
     std::unique_ptr<RingReader> ring;
     std::optional<WatchedProcess> launched;  // differs from `process` behind a wrapper script
     int64_t delays_read_ns = 0;
-    int64_t delays_read_steps = 0;
 
     // The process whose exit is the rank's.
     const WatchedProcess& Deciding() const;

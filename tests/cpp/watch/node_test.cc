@@ -110,6 +110,13 @@ TEST_F(RecordedNode, CpuDelaysAreNotedOnlyOnceAStepHasEndedAndAfterItsEvents) {
   EXPECT_EQ(kinds, "events delays ");
 }
 
+TEST_F(RecordedNode, CpuDelaysOfARanksExitAreNotChargedToItsSteps) {
+  Emit(0, {.kind = EventKind::kStepEnded});
+  Emit(0, {.kind = EventKind::kLeft});
+  Train(0);
+  EXPECT_FALSE(ReadReport(run.path(), {}).digests.at(0).cpu_delays);
+}
+
 TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
   Train(3);
   std::string bytes = "STEPWTCH";
