@@ -40,6 +40,7 @@ bench: install
 	python benchmarks/latency.py
 	python benchmarks/checkpoints.py
 	python benchmarks/detection.py
+	python benchmarks/costs.py
 
 lint: install
 	scripts/system-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

@@ -78,7 +78,7 @@ def main() -> None:
                 alarms = trials(raises_alarm, healthy, noise, ranks)
                 print(
                     f"{noise} {ranks:6} {AIMS[noise]:8.0%} {numpy.mean(steps <= 50):22.1%}"
-                    f" {numpy.median(steps):13.0f} {alarms.sum():6} of {healthy}",
+                    f" {numpy.median(steps):13.0f} {alarms.sum():6.0f} of {healthy}",
                     flush=True,
                 )
         print("\n8 ranks: named within", *(f"{steps:6}" for steps in CURVE_STEPS), "steps")

@@ -2,11 +2,13 @@
 
 import pytest
 from device_drills import DEVICE_DRILLS
+from device_slowness import SLOWNESS_DRILLS
 from jobs import STEPWATCH, TESTS
 
 from stepwatch.drills import DRILLS, runner
 
 HOST_DRILLS = [drill for drill in DRILLS.values() if not drill.needs_gpu]
+FAKE_DRILLS = DEVICE_DRILLS + SLOWNESS_DRILLS
 
 # Beyond the scorecard: the cause, and a phrase that the terminal must show.
 DETAILS = {
@@ -34,7 +36,7 @@ DETAILS = {
 
 
 def check(drill, folder, pace):
-    score = runner.run_drill(drill, folder, "fakeccl" if drill in DEVICE_DRILLS else "gloo", pace)
+    score = runner.run_drill(drill, folder, "fakeccl" if drill in FAKE_DRILLS else "gloo", pace)
     print(score.output)
     assert score.named_ranks == list(drill.culprits)
     assert {finding.kind for finding in score.findings} == {drill.kind} - {None}
@@ -53,13 +55,13 @@ def _environment(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-@pytest.mark.parametrize("drill", HOST_DRILLS + DEVICE_DRILLS, ids=lambda drill: drill.name)
+@pytest.mark.parametrize("drill", HOST_DRILLS + FAKE_DRILLS, ids=lambda drill: drill.name)
 def test_drill(drill, tmp_path):
     check(drill, tmp_path, runner.QUICK)
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("drill", HOST_DRILLS + DEVICE_DRILLS, ids=lambda drill: drill.name)
+@pytest.mark.parametrize("drill", HOST_DRILLS + FAKE_DRILLS, ids=lambda drill: drill.name)
 @pytest.mark.parametrize("repetition", range(5))
 def test_drill_repeatedly(drill, repetition, tmp_path):
     check(drill, tmp_path, runner.QUICK)

@@ -112,7 +112,7 @@ def test_any_numbers_give_finite_figures_or_a_clear_error(times):
         findings = stepwatch.find_stragglers(times)
     except ValueError as error:
         findings = []
-        assert "not enough data" in str(error)  # noqa: PT017
+        assert "not enough data" in str(error)
     for finding in findings:
         assert 0 <= finding.cost <= 1
         assert all(map(math.isfinite, finding.figures.values()))

@@ -84,7 +84,7 @@ void BindMonitor(py::module_& module) {
       .def("add_crash", [](Node& node, int32_t rank,
                            const py::list& stack) { node.Add(rank, Crash{ToStack(stack)}); })
       .def("judge",
-           [](const Node& node, bool whole_run) {
+           [](Node& node, bool whole_run) {
              return node.Judge(whole_run ? Scope::kWholeRun : Scope::kPresent);
            })
       .def("steps", &Node::Steps)

@@ -4,12 +4,16 @@
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
+#include "analysis/speed/speed.h"
 
 namespace stepwatch {
 namespace {
 
 constexpr size_t kSegmentBytesPerRank = 2 << 20;
 constexpr int64_t kCpuDelaysEveryNs = kSecond / 2;
+// Speed changes slowly, and judging it grows with the history, so it gets a thousandth of a core.
+constexpr int64_t kRestPerSpeedPass = 1000;
+constexpr int64_t kLongestRestNs = 5 * kSecond;
 
 bool HasWorked(const Digest& rank) {
   return rank.next_event > 0 && (!rank.groups.empty() || rank.steps > 0);
@@ -32,12 +36,13 @@ Node::Rank& Node::Insert(const Identity& identity) {
                                              " is impossible; check RANK and WORLD_SIZE"));
   }
   const int64_t now_ns = MonotonicNs();
-  const Digest digest{.identity = identity, .tick = {.now_ns = now_ns}, .progress_ns = now_ns};
+  Digest digest{.identity = identity, .tick = {.now_ns = now_ns}, .progress_ns = now_ns};
+  const auto before = ranks_.find(identity.rank);
+  digest.totals.began_ns =
+      before != ranks_.end() ? before->second.digester.digest().totals.began_ns : now_ns;
   journal_.Append({identity.rank, digest});
   Rank rank{Digester(digest), WatchedProcess(ProcFs(), identity.pid)};
-  if (const auto before = ranks_.find(identity.rank); before != ranks_.end()) {
-    rank.launched = std::move(before->second.launched);
-  }
+  if (before != ranks_.end()) rank.launched = std::move(before->second.launched);
   return ranks_.insert_or_assign(identity.rank, std::move(rank)).first->second;
 }
 
@@ -135,13 +140,20 @@ void Node::Announce(const std::string& finding_id, double unix_seconds) {
   }
 }
 
-Verdict Node::Judge(Scope scope) const {
+Verdict Node::Judge(Scope scope) {
   std::vector<const Digest*> digests;
   for (const auto& [number, rank] : ranks_) digests.push_back(&rank.digester.digest());
   Job job = JobOf(digests, limits_);
   job.has_other_nodes = !is_only_node_ && std::ssize(digests) < job.size();
   if (has_unrecorded_rank_) job.limits.hang_timeout_ns = job.limits.startup_timeout_ns = 0;
-  Verdict verdict = stepwatch::Judge(job, scope);
+  if (const int64_t now_ns = MonotonicNs();
+      scope == Scope::kPresent && now_ns >= speed_is_due_ns_) {
+    speed_ = JudgeSpeed(job, true);
+    speed_is_due_ns_ =
+        now_ns + std::min(kRestPerSpeedPass * (MonotonicNs() - now_ns), kLongestRestNs);
+  }
+  Verdict verdict = scope == Scope::kPresent ? stepwatch::Judge(job, scope, speed_)
+                                             : stepwatch::Judge(job, scope);
   StampDetectionTimes(verdict, detection_times_);
   return verdict;
 }

@@ -37,7 +37,7 @@ class Node {
   void TearDown(Teardown::Reason reason, int signal);
   void Announce(const std::string& finding_id, double unix_seconds);
 
-  Verdict Judge(Scope scope) const;
+  Verdict Judge(Scope scope);
   // How many steps the furthest rank has ended.
   int64_t Steps() const;
   // The processes that still run, by rank.
@@ -72,6 +72,8 @@ class Node {
   bool has_unrecorded_rank_ = false;
   std::map<int32_t, Rank> ranks_;
   DetectionTimes detection_times_;
+  Verdict speed_;
+  int64_t speed_is_due_ns_ = 0;
 };
 
 }  // namespace stepwatch

@@ -109,7 +109,8 @@ std::optional<Finding> FindExposedTransfers(const StepTable& table, Rows rows,
   const double exposed = transfers.ExposedSeconds(rows);
   const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
   const double cost = std::min(exposed / seconds, 1.0);
-  if (!Matters(table, rows, cost, kLeastExposedShare)) return std::nullopt;
+  if (!Matters(table, rows, cost - QueuedInTransfers(table, rows) / seconds, kLeastExposedShare))
+    return std::nullopt;
 
   Finding finding = OfTheJob("comm_bound", "exposed", cost);
   finding.summary =

@@ -133,6 +133,17 @@ bool Lasts(const StepTable& table, Rows rows) {
   return table.job == nullptr || table.SecondsSpanned(rows) >= least;
 }
 
+double QueuedSeconds(const StepTable& table, Rows rows) {
+  const Digest* rank = table.columns.front().digest;
+  return rank != nullptr && rank->device.empty() ? CappedMean(table.Series(&StepRow::queued, rows))
+                                                 : 0;
+}
+
+bool IsBeyondNoise(const StepTable& table, Rows rows, double cost) {
+  const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
+  return Matters(table, rows, cost - QueuedSeconds(table, rows) / seconds, kLeastUnexplainedCost);
+}
+
 bool Matters(const StepTable& table, Rows rows, double cost, double least) {
   return cost >= least && Lasts(table, rows) &&
          IsAboveJitter(table, cost * CappedMean(table.Series(&StepRow::seconds, rows)));

@@ -15,6 +15,10 @@ namespace stepwatch {
 // Changes one column's own times, which cover the rows in question. Unknown ones stay unknown.
 using Cure = std::function<void(size_t column, std::span<float> own)>;
 
+// The least cost of a finding whose cause is plain, and of one that noise could also give.
+inline constexpr double kLeastCost = 0.05;
+inline constexpr double kLeastUnexplainedCost = 0.1;
+
 void FitPipelines(StepTable& table);
 
 // Raises each of `longest` to what the pipeline takes in that step.
@@ -35,7 +39,15 @@ bool IsOngoing(const StepTable& table, Rows rows);
 // Below these two, a difference is the operating system's jitter or a passing hiccup.
 bool IsAboveJitter(const StepTable& table, double seconds_a_step);
 bool Lasts(const StepTable& table, Rows rows);
-// Whether a cost reaches `least`, and passes those two.
+// What the wait for a core may add to a step by itself. A device runs on meanwhile, so 0 there.
+double QueuedSeconds(const StepTable& table, Rows rows);
+// The same, for collectives: on the host, each passes through several threads.
+inline double QueuedInTransfers(const StepTable& table, Rows rows) {
+  return 3 * QueuedSeconds(table, rows);
+}
+// Whether a cost that nothing in the record explains is more than a busy host would give.
+bool IsBeyondNoise(const StepTable& table, Rows rows, double cost);
+// Whether a cost reaches `least`, is above the jitter, and lasts.
 bool Matters(const StepTable& table, Rows rows, double cost, double least);
 
 }  // namespace stepwatch

@@ -121,7 +121,7 @@ std::optional<Finding> DescribeOccasional(const StepTable& table, Rows rows, con
   const auto [episodes, period] = RecurrenceOf(ordinals);
   // Nearly every step is a straggler in the making.
   if (episodes < kFewestEpisodes || 5 * ordinals.size() > 3 * rows.size() ||
-      !Matters(table, rows, cost, period ? kLeastCost : kLeastUnexplainedCost)) {
+      !(period ? Matters(table, rows, cost, kLeastCost) : IsBeyondNoise(table, rows, cost))) {
     return std::nullopt;
   }
   Finding finding = OfTheJob("imbalance", "occasional", cost);
@@ -180,9 +180,11 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
   const double last_waited = CappedMean(table.Series(&StepRow::least_wait, rows));
   // Where ranks take turns at being late within a step, their own times can be equal.
-  const double within_steps = table.pipelines.size() < table.columns.size()
-                                  ? 0
-                                  : last_waited - transfers.ExposedSeconds(rows);
+  const double within_steps =
+      table.pipelines.size() < table.columns.size()
+          ? 0
+          : std::max(last_waited - transfers.ExposedSeconds(rows) - QueuedInTransfers(table, rows),
+                     0.0);
   const double most_waited = CappedMean(table.Series(&StepRow::most_wait, rows));
   if (most_waited - last_waited + within_steps < kLeastCost * seconds) return std::nullopt;
 
@@ -202,7 +204,7 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
     std::optional<Finding> finding;
     if (const std::optional<size_t> column = LonePauser(table, pauses)) {
       finding = DescribeOccasional(table, rows, pauses, *column, cost);
-    } else if (Matters(table, rows, cost, kLeastUnexplainedCost)) {
+    } else if (IsBeyondNoise(table, rows, cost)) {
       finding = DescribeRotating(table, rows, pauses, cost);
     }
     if (finding) ApplyCure(table, rows, without_pauses);
@@ -215,7 +217,7 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   };
   const double between_steps = CostOf(table, rows, GainInWaiting(table, rows, evened));
   const double cost = std::min(between_steps + within_steps / seconds, 1.0);
-  if (!Matters(table, rows, cost, kLeastUnexplainedCost)) return std::nullopt;
+  if (!IsBeyondNoise(table, rows, cost)) return std::nullopt;
   const bool is_within = within_steps / seconds > between_steps;
   if (!is_within && !SlowestChanges(table, rows, means)) return std::nullopt;
   Finding finding = OfTheJob("imbalance", "batches", cost);

@@ -8,6 +8,7 @@ namespace stepwatch {
 namespace {
 
 constexpr double kLeastShareOfExcess = 0.6;
+constexpr double kShareOfAWholeStep = 0.85;
 
 // Empty if nothing is known of it.
 std::string WordsFor(const Digest& rank, const Stretch& stretch) {
@@ -43,16 +44,21 @@ void LocateExcess(Finding& finding, const Digest& rank, const PlaceTimes& now,
   const PlaceTimes::value_type* worst = nullptr;
   double most = 0;
   double sum = 0;
+  double in_all = 0;
   for (const auto& entry : now) {
     const auto before = usual.find(entry.first);
     const double excess =
         entry.second.seconds - (before == usual.end() ? 0 : before->second.seconds);
+    in_all += entry.second.seconds;
     sum += std::max(excess, 0.0);
     if (excess > most) std::tie(worst, most) = std::pair(&entry, excess);
   }
   if (worst == nullptr || worst->first.empty()) return;
-  if (most < kLeastShareOfExcess * sum) {
-    finding.evidence.emplace_back("the extra time is spread over the step");
+  // A slow device slows all places alike, and the longest then holds most of the excess.
+  const bool is_whole_step =
+      worst->second.seconds > kShareOfAWholeStep * in_all && 2 * most < worst->second.seconds;
+  if (most < kLeastShareOfExcess * sum || is_whole_step) {
+    finding.evidence.emplace_back("no one phase or call holds the extra time");
     return;
   }
   Locate(finding, rank, worst->second.stack);

@@ -44,10 +44,6 @@ inline constexpr Cause kCauses[] = {
      "workers."},
 };
 
-// The least cost of a finding whose cause is plain, and of one that noise could also give.
-inline constexpr double kLeastCost = 0.05;
-inline constexpr double kLeastUnexplainedCost = 0.1;
-
 // A cause that the monitor revises must not make a new finding of it.
 inline std::string IdOfJobFinding(const Finding& finding) {
   const bool has_own_cure = finding.kind == "imbalance" || finding.cause == "data" ||

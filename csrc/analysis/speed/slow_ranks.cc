@@ -14,7 +14,7 @@ constexpr size_t kPeersInAMedian = 255;
 constexpr size_t kPeersSampled = 31;
 constexpr double kLeastSigma = 1e-3;
 // Set so that the seeded simulation of healthy jobs stays well under one false alarm in 1,000.
-constexpr double kCaution = 8;
+constexpr double kCaution = 30;
 // A rank that is slow in fewer of its steps is doing something now and then.
 constexpr double kLeastShareOfSteps = 0.6;
 
@@ -69,9 +69,9 @@ Peers::Peers(std::vector<std::span<const float>> own, Demands demands)
   const size_t samples = std::max<size_t>((series.size() - 1) * steps_, 1);
   noise_ = NoiseOf(series, samples);
   noise_.sigma = std::max(noise_.sigma, kLeastSigma);
-  const double z = std::sqrt(2 * std::log(kCaution * demands_.looks));
-  // As Student's t, since the noise is itself measured.
-  required_z_ = z * (1 + (z * z + 1) / (3 * static_cast<double>(samples)));
+  // As Student's t, since the noise is itself measured; differences tell it about half as well.
+  const double freedom = 0.55 * static_cast<double>(samples);
+  required_z_ = std::sqrt(freedom * std::expm1(2 * std::log(kCaution * demands_.looks) / freedom));
 }
 
 void Peers::FindMedians() {

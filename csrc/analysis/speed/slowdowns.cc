@@ -19,6 +19,8 @@ namespace {
 constexpr size_t kStepsLeftToPeers = 96;
 // The stragglers' part is an estimate, so what is left must be more than its error.
 constexpr double kErrorOfExplained = 0.4;
+// Any other process that starts on the host can add this much by a few of the scheduler's slices.
+constexpr double kTimeSlicesSeconds = 0.015;
 
 double Mean(const StepTable& table, Rows rows, float StepRow::* field) {
   return CappedMean(table.Series(field, rows));
@@ -143,6 +145,7 @@ std::optional<Finding> DescribeRise(const StepTable& table, const Rise& rise,
       !Lasts(table, rise.after)) {
     return std::nullopt;
   }
+  if (extra < kTimeSlicesSeconds && 2 * (after.queued - before.queued) > extra) return std::nullopt;
   after.waiting = std::max(after.waiting - explained, 0.0);
   Finding finding = DescribeGrowth(before, after, rise.factor, "they did");
   finding.step = table.rows[rise.after.begin].number;

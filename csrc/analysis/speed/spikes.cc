@@ -74,7 +74,7 @@ std::optional<Finding> Spikes::Find(Rows rows) const {
   const auto [episodes, period] = RecurrenceOf(ordinals);
   const double cost = CostOf(table_, rows, savings);
   // What all ranks do on a schedule is the script's own work.
-  if (episodes < kFewestEpisodes || period || !Matters(table_, rows, cost, kLeastUnexplainedCost))
+  if (episodes < kFewestEpisodes || period || !IsBeyondNoise(table_, rows, cost))
     return std::nullopt;
 
   Finding finding = OfTheJob("slowdown", "spikes", cost);

@@ -38,10 +38,11 @@ def rotating_collections(job: Job) -> None:
 
 @drill(_KIND, world_size=2, cause="occasional", busiest=[0])
 def chores_on_rank_zero(job: Job) -> None:
+    """Without the fault, the chore is off the training thread."""
     for step in job.steps(80):
-        job.compute(0.5)
-        if step % 10 == 9:
-            job.compute(job.share_of((5, 0)))
+        job.compute(0.7)
+        if job.suffers(0) and step % 10 == 9:
+            job.compute(3)
         dist.all_reduce(job.ones(4))
 
 

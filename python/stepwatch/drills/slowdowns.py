@@ -18,8 +18,9 @@ _GRADIENT_BYTES = 2 << 20  # which is also what each of two ranks sends in an al
 
 @drill("slowdown", world_size=2, cause="compute")
 def all_ranks_slow_down(job: Job) -> None:
-    for _ in job.steps(_CHANGE_STEP + 45):
-        job.compute(1 + 0.1 * job.suffers(since=_CHANGE_STEP))
+    """Its steps are long, so that a tenth of one is more than a busy machine adds."""
+    for _ in job.steps(2 * _CHANGE_STEP):
+        job.compute(3 + 0.3 * job.suffers(since=_CHANGE_STEP))
         dist.all_reduce(job.ones(4))
 
 

@@ -113,8 +113,7 @@ class Watch:
             return
         findings = [Finding.of(finding) for finding in verdict.findings]
         self._stamp(findings)
-        steps = self.node.steps()  # type: ignore[attr-defined]
-        if self._announcer.update(findings, time.monotonic(), steps):
+        if self._announcer.update(findings, time.monotonic(), self.node.steps()):
             self.flush()
 
     def _investigate(self, may_disturb: bool) -> None:

@@ -154,7 +154,9 @@ class Report:
         self.transfers = [Transfer(**transfer) for transfer in figures["transfers"]]
         self.changes = [Change(**change) for change in figures["changes"]]
         workload = given.completed_by(**figures["workload"])
-        self.throughput = self.step and Throughput.of(workload, self.step.seconds, self.world_size)
+        self.throughput = None
+        if self.step is not None:
+            self.throughput = Throughput.of(workload, self.step.seconds, self.world_size)
         if workload.flops and not workload.peak_flops:
             self.notes.append("No MFU: the device's peak is not known; give --peak-flops.")
 

@@ -110,7 +110,8 @@ def _finding_lines(finding: Finding) -> Iterator[Text]:
     yield from _rows("at", [finding.at])
     yield from _rows("waiting", [finding.waiting])
     yield from _rows("evidence", finding.evidence)
-    yield from _rows("stack", frames, "dim")
+    if not finding.is_about_speed:
+        yield from _rows("stack", frames, "dim")
     yield from _rows("next", [finding.advice])
 
 

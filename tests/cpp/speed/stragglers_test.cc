@@ -19,7 +19,7 @@ TEST(Stragglers, TheRootIsBlamedAndNotItsTensorParallelPartner) {
         script.Meet({.group = kEveryOther}, 5);
       }}.Expect("straggler/compute[5]");
   EXPECT_THAT(finding.summary, HasSubstr("without that the job would run 2"));
-  EXPECT_THAT(finding.evidence, testing::Contains(HasSubstr("spread over the step")));
+  EXPECT_THAT(finding.evidence, testing::Contains(HasSubstr("no one phase or call")));
 }
 
 TEST(Stragglers, AreFoundInAnyStageOfAPipeline) {
