@@ -61,7 +61,7 @@ def raises_alarm(noise: str, ranks: int, seed: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000, help="with a slow rank, for each size")
-    parser.add_argument("--healthy-runs", type=int, default=2000)
+    parser.add_argument("--healthy-runs", type=int, default=4000)
     parser.add_argument("--large-runs", type=int, default=20)
     arguments = parser.parse_args()
     with multiprocessing.Pool() as pool:

@@ -47,6 +47,14 @@ def test_json_has_the_documented_fields(crashed):
     assert all(finding[name] for name in ("id", "summary", "evidence", "advice", "detected_at"))
 
 
+def test_a_short_run_has_no_verdict_on_speed_and_loses_its_unsaved_work(crashed):
+    found = stepwatch.read(crashed.record, baseline=crashed.record)
+    assert (found.step, found.throughput, found.changes) == (None, None, [])
+    assert sum(note.startswith("Not enough data") for note in found.notes) == 2
+    assert (found.findings[0].cost, found.time.goodput) == (1, 0)
+    assert found.time.lost_work > 0
+
+
 def test_a_jobs_own_text_stays_text_on_the_terminal(crashed):
     shown = report(crashed.record).stdout
     assert r"raised ValueError: bad \x1b[31m[bold]sample\udcff é" in shown

@@ -14,7 +14,7 @@ constexpr size_t kPeersInAMedian = 255;
 constexpr size_t kPeersSampled = 31;
 constexpr double kLeastSigma = 1e-3;
 // Set so that the seeded simulation of healthy jobs stays well under one false alarm in 1,000.
-constexpr double kCaution = 30;
+constexpr double kCaution = 50;
 // A rank that is slow in fewer of its steps is doing something now and then.
 constexpr double kLeastShareOfSteps = 0.6;
 
@@ -183,6 +183,7 @@ std::optional<SlowStretch> Peers::LatestSlowStretch() {
   const Rows rows = Narrow(excess_, first - std::min(first, kWindows[0]), slow.front().second);
   const std::vector<float> excess = Known(rows.Of(excess_));
   const double level = CoreLevel(excess);
+  if (SlowdownOf(level) < demands_.threshold) return std::nullopt;  // the window was a lucky one
   return SlowStretch{rows, SlowdownOf(level), level / Error(noise_.sigma, excess.size())};
 }
 
