@@ -57,6 +57,9 @@ void JudgeSpeedAfter100Steps(benchmark::State& state) {
   std::lognormal_distribution<double> noise(0, static_cast<double>(state.range(1)) / 100);
   SimulatedTraining training(size, 8);
   const uint32_t pair = training.Split("tp", [](int32_t rank) { return rank / 2; });
+  for (SimulatedRank& rank : training.job) {
+    for (const uint32_t group : {kWorld, pair}) rank.Run({.op = Op::kJoin, .group = group});
+  }
   training.Run(101, [&](Script& script) {
     script.Load(1);
     script.Compute((script.rank == 5 ? 120 : 100) * noise(random));

@@ -76,6 +76,9 @@ NOISES = {
     "long batches come in runs": lambda random, shape: random.lognormal(0, 0.15, shape).repeat(
         4, axis=0
     )[: shape[0]],
+    "all batches of a step have one of two lengths": lambda random, shape: (
+        random.lognormal(0, 0.01, shape) * (1 + 0.3 * (random.random((shape[0], 1)) < 0.45))
+    ),
     "one rank is noisier": lambda random, shape: (
         random.lognormal(0, 0.01, shape) ** ([15] + [1] * (shape[1] - 1))
     ),
@@ -89,6 +92,13 @@ def test_noise_makes_no_straggler_and_no_slowdown(noise, ranks):
         times = NOISES[noise](numpy.random.default_rng(seed), (1000, ranks))
         verdicts = {(finding.kind, finding.cause) for finding in stepwatch.find_stragglers(times)}
         assert {kind for kind, cause in verdicts if cause != "spikes"} <= {"imbalance"}, seed
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_shards_with_lengths_of_their_own_make_no_straggler(ranks):
+    for seed in range(20):
+        shards = numpy.random.default_rng(seed).lognormal(0, 0.05, (20, ranks)).repeat(50, axis=0)
+        assert named(noisy(1000, ranks, seed) * shards) == [], seed
 
 
 @pytest.mark.parametrize(

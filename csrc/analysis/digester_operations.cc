@@ -75,7 +75,7 @@ void Digester::Enqueue(const Event& event, uint32_t id) {
   Depart(habits_.Observe(
       {.group = event.group, .site = event.site, .peer = operation.peer, .op = event.op}));
   ExtendOrder(digest_, event.group, operation);
-  timer_.Enqueued(id, event, group->group.members.size());
+  timer_.Enqueued(id, event, operation.peer, group->group.members.size());
   if (on_host) timer_.Reached(event.group, operation, event.time_ns);
 }
 
@@ -93,6 +93,7 @@ void Digester::FollowUp(const Event& event) {
   const bool is_timed = is_of_step && sampled_ns != 0;
 
   if ((event.flags & kUntracked) != 0) {
+    if (is_of_step) timer_.waits().Miss();
     group->has_unseen_work = true;
     if (operation.open()) operation.state = OpState::kUnknown;
     return;

@@ -53,12 +53,14 @@ class Intervals {
   std::vector<Interval> parts_;  // in order, and apart
 };
 
-// Bounds memory in a job that marks no steps.
+// Bounds memory in a job that marks no steps. False if it had to drop some.
 template <class T>
-void KeepForStep(std::vector<T>& items, const T& item) {
-  constexpr size_t kMost = 1 << 14;
-  if (items.size() >= kMost) items.erase(items.begin(), items.begin() + kMost / 2);
+bool KeepForStep(std::vector<T>& items, const T& item) {
+  constexpr size_t kMost = 1 << 16;
+  const bool has_room = items.size() < kMost;
+  if (!has_room) items.erase(items.begin(), items.begin() + kMost / 2);
   items.push_back(item);
+  return has_room;
 }
 
 }  // namespace stepwatch

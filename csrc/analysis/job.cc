@@ -1,26 +1,28 @@
 #include "analysis/job.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+
+#include "analysis/statistics.h"
 
 namespace stepwatch {
 namespace {
 
 constexpr int64_t kStepsOfSilence = 10;
+constexpr size_t kRanksThatSetThePace = 256;
+constexpr int64_t kTimeToExitNs = 30 * kSecond;
 constexpr int64_t kStalePollerNs = 2 * kSecond;
 
 int64_t TypicalStepNs(const Digest& rank) {
   constexpr size_t kSteps = 15;
   const size_t count = std::min(rank.summaries.size(), kSteps);
   if (count == 0) return 0;
-  std::vector<int64_t> durations;
-  for (size_t back = 1; back <= count; ++back) {
-    durations.push_back(Nanoseconds(rank.summaries[rank.summaries.size() - back].seconds));
-  }
+  std::array<float, kSteps> seconds{};
+  std::ranges::transform(std::span(rank.summaries).last(count), seconds.begin(),
+                         &StepSummary::seconds);
   // The lower median, so that a slow second step does not set the pace.
-  const auto middle = durations.begin() + static_cast<ptrdiff_t>((count - 1) / 2);
-  std::ranges::nth_element(durations, middle);
-  return *middle;
+  return Nanoseconds(Quantile(std::span(seconds).first(count), 0.499));
 }
 
 }  // namespace
@@ -36,18 +38,31 @@ int64_t QuietNs(const Digest& rank) {
 Silence MeasureSilence(const Job& job) {
   Silence silence{.quiet_ns = std::numeric_limits<int64_t>::max(),
                   .limit_ns = job.limits.warn_after_ns};
-  for (const Digest* rank : job.by_rank) {
-    if (rank == nullptr) continue;
+  std::vector<const Digest*> recorded = job.by_rank;
+  std::erase(recorded, nullptr);
+  for (const Digest* rank : recorded) {
     silence.quiet_ns = std::min(silence.quiet_ns, QuietNs(*rank));
     silence.started |= rank->steps > rank->steps_ahead;
-    silence.limit_ns = std::max({silence.limit_ns, kStepsOfSilence * TypicalStepNs(*rank),
-                                 rank->longest_pause_ns + rank->longest_pause_ns / 2});
+    silence.limit_ns =
+        std::max({silence.limit_ns, rank->longest_pause_ns + rank->longest_pause_ns / 2});
     if (rank->exit && !rank->teardown) continue;
     for (const OpenPhase& phase : rank->phases) {
       silence.excused |= ObservedNs(*rank) - phase.began_ns < phase.timeout_ns;
     }
   }
+  // Ranks keep pace with each other, so some stand for all.
+  for (const size_t index : SampleOf(recorded.size(), kRanksThatSetThePace)) {
+    silence.limit_ns =
+        std::max(silence.limit_ns, kStepsOfSilence * TypicalStepNs(*recorded[index]));
+  }
   if (silence.quiet_ns == std::numeric_limits<int64_t>::max()) silence.quiet_ns = 0;
+  // Python and torch take seconds to shut down on a busy host.
+  silence.excused |= silence.quiet_ns < kTimeToExitNs &&
+                     std::ranges::all_of(
+                         recorded,
+                         [](const Digest* rank) {
+                           return rank->left_ns != 0 && !rank->raised && rank->phases.empty();
+                         });
   const int64_t timeout =
       silence.started ? job.limits.hang_timeout_ns : job.limits.startup_timeout_ns;
   if (timeout > 0) {

@@ -25,7 +25,7 @@ struct Silence {
   int64_t quiet_ns = 0;  // since any rank made progress
   int64_t limit_ns = 0;
   bool started = false;  // a step has finished
-  bool excused = false;  // an open phase allows this much time
+  bool excused = false;  // an open phase allows this much time, or the job is on its way out
   bool expired = false;  // past --hang-timeout or --startup-timeout
 
   bool past_limit() const { return quiet_ns >= limit_ns; }

@@ -39,7 +39,8 @@ struct PlaceTime {
 using PlaceTimes = std::map<std::string, PlaceTime>;
 
 struct Profile {
-  int64_t steps = 0;
+  int64_t first_step = 0;
+  int64_t last_step = 0;
   StepParts step;
   double error = 0;           // the standard error of `step.seconds`, as a share of it
   std::vector<Spike> spikes;  // the longest first

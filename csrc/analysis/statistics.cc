@@ -1,7 +1,7 @@
 #include "analysis/statistics.h"
 
 #include <algorithm>
-#include <array>
+
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -71,6 +71,17 @@ double Quantile(std::span<const float> values, double share) {
   return Select(Scratch(values), std::lround(share * static_cast<double>(values.size() - 1)));
 }
 
+std::array<double, 3> Percentiles(std::span<float> values) {
+  std::array<double, 3> percentiles = {0.5, 0.9, 0.99};
+  size_t skipped = 0;
+  for (double& percentile : percentiles) {
+    const size_t index = std::lround(percentile * static_cast<double>(values.size() - 1));
+    percentile = Select(values.subspan(skipped), index - skipped);
+    skipped = index;
+  }
+  return percentiles;
+}
+
 double MedianSigma(std::span<const float> values) {
   constexpr double kOfNormal = 0.6745;
   const auto median = static_cast<float>(Median(values));
@@ -95,15 +106,6 @@ double Level(std::span<const float> values, double centre, double sigma) {
   const auto highest = static_cast<float>(centre + 2 * sigma);
   double sum = 0;
   for (const float value : values) sum += std::min(std::max(value, lowest), highest);
-  return sum / static_cast<double>(values.size());
-}
-
-double CappedMean(std::span<const float> values) {
-  if (values.empty()) return 0;
-  std::array<float, 3> highest{};
-  const float cap = *(std::ranges::partial_sort_copy(values, highest, std::greater()).out - 1);
-  double sum = 0;
-  for (const float value : values) sum += std::min(value, cap);
   return sum / static_cast<double>(values.size());
 }
 

@@ -1,7 +1,7 @@
 #include "analysis/step_log.h"
 
 #include <algorithm>
-#include <bit>
+
 #include <cmath>
 #include <functional>
 #include <span>
@@ -14,14 +14,14 @@ constexpr size_t kRecentSteps = 1024;
 constexpr size_t kRecentTimings = 64;
 constexpr size_t kMostStretches = 64;
 constexpr float kStepsAveraged = 24;
+constexpr double kUsualStepsInAStall = 3;
 
-// Keeps the `recent` latest items whole, and up to twice as many older ones. Sampling by hash keeps
-// the same ones on all ranks, and cannot fall in with periodic work.
+// Keeps the `recent` latest items whole, and up to twice as many older ones.
 template <class T, class Key>
 void Thin(std::vector<T>& items, uint32_t& thinning, size_t recent, Key key) {
   if (items.size() < 3 * recent) return;
   const auto dropped = [&](const T& item) {
-    return std::countr_zero(Mix(std::invoke(key, item))) < static_cast<int>(thinning);
+    return !SurvivesThinning(std::invoke(key, item), thinning);
   };
   for (; thinning <= 64; ++thinning) {
     const auto older_end = items.end() - static_cast<ptrdiff_t>(recent);
@@ -46,6 +46,38 @@ void LogStretches(Digest& digest, const TimedStep& step) {
     found->recent += weight * seconds;
     found->total += seconds;
   }
+}
+
+void LogPartners(Partners& known, const std::vector<int32_t>& partners) {
+  if (partners.empty()) return;
+  std::vector<int32_t> recurring = partners;
+  std::erase_if(recurring,
+                [&](int32_t rank) { return std::ranges::count(known.latest, rank) == 0; });
+  if (!recurring.empty()) known.recurring = std::move(recurring);
+  known.latest = partners;
+}
+
+void AddToTotals(StepTotals& totals, const TimedStep& step) {
+  const StepSummary& summary = step.summary;
+  StepTotals::Parts& usual = totals.usual;
+  StepTotals::Parts parts{std::max(summary.seconds - step.saving, 0.0F), summary.waiting(),
+                          summary.data};
+  const double most_usual = usual.seconds > 0 ? kUsualStepsInAStall * usual.seconds : parts.seconds;
+  if (summary.is_timed != 0) {
+    const double weight = 1 / std::min<double>(kStepsAveraged, ++totals.timed_steps);
+    for (double StepTotals::Parts::* part :
+         {&StepTotals::Parts::seconds, &StepTotals::Parts::waiting, &StepTotals::Parts::data}) {
+      usual.*part += weight * (std::min(parts.*part, most_usual) - usual.*part);
+    }
+  } else if (usual.seconds > 0) {
+    const double scale = std::min(parts.seconds, most_usual) / usual.seconds;
+    const double stalled = std::max(parts.seconds - summary.in_new_phases - most_usual, 0.0);
+    parts.waiting = scale * usual.waiting + stalled;
+    parts.data = scale * usual.data;
+  }
+  totals.sum.seconds += parts.seconds;
+  totals.sum.waiting += parts.waiting;
+  totals.sum.data += parts.data;
 }
 
 void LogCollective(Digest& digest, const TimedCollective& collective, int64_t ordinal) {
@@ -81,13 +113,9 @@ void LogStep(Digest& digest, const TimedStep& step) {
   for (const TimedCollective& collective : step.collectives) {
     LogCollective(digest, collective, summary.ordinal);
   }
-  if (summary.is_timed == 0) return;
-  StepTotals& totals = digest.totals;
-  ++totals.timed_steps;
-  totals.timed += summary.seconds;
-  totals.waiting += summary.waiting();
-  totals.data += summary.data;
-  LogStretches(digest, step);
+  LogPartners(digest.step_partners, step.partners);
+  AddToTotals(digest.totals, step);
+  if (summary.is_timed != 0) LogStretches(digest, step);
 }
 
 void LogCpuDelays(Digest& digest, const CpuDelays& delays) {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kMostStepsOpen = 4096;
 constexpr size_t kMostDeviceTimes = 1 << 15;
+constexpr size_t kMostPartners = 64;
 constexpr size_t kMostPhases = 64;
 constexpr int64_t kNegligibleSavesInAStep = 200;
 
@@ -21,12 +22,17 @@ void StepTimer::Passed(uint32_t id, const Event& event) {
   }
 }
 
-void StepTimer::Enqueued(uint32_t id, const Event& event, int64_t group_size) {
+void StepTimer::Enqueued(uint32_t id, const Event& event, int32_t peer, int64_t group_size) {
   StepSummary& summary = host_step_.summary;
   summary.pattern += static_cast<uint32_t>(Mix(group_size << 8 | static_cast<uint8_t>(event.op)));
   summary.messages += IsPointToPoint(event.op);
   summary.has_collectives |= !IsPointToPoint(event.op);
   if (event.op == Op::kAllToAll) summary.exchanged_bytes += static_cast<float>(event.value);
+  std::vector<int32_t>& partners = host_step_.partners;
+  if (IsPointToPoint(event.op) && peer != kNoPeer && partners.size() < kMostPartners &&
+      std::ranges::count(partners, peer) == 0) {
+    partners.push_back(peer);
+  }
   Passed(id, event);
 }
 
@@ -74,8 +80,7 @@ void StepTimer::EndOnHost(uint32_t id, const Event& event, int64_t ordinal) {
 }
 
 void StepTimer::Reached(uint32_t group, const Operation& operation, int64_t at_ns) {
-  unsampled_ |= at_ns == 0;
-  if (at_ns == 0) return;
+  if (at_ns == 0) return waits_.Miss();
   waits_.Reached(group, operation, at_ns);
   if ((operation.flags & (kOnDevice | kSideStream)) == kOnDevice) {
     if (device_times_ns_.size() < kMostDeviceTimes) device_times_ns_[operation.id] = at_ns;
@@ -148,7 +153,7 @@ std::optional<TimedStep> StepTimer::Close(uint32_t id, int64_t at_ns) {
   const auto found = std::ranges::find(open_steps_, id, &Step::id);
   if (found == open_steps_.end()) return std::nullopt;
   const bool follows_previous = found == open_steps_.begin() && previous_end_ns_ != 0;
-  const Step step = std::move(*found);
+  Step step = std::move(*found);
   open_steps_.erase(open_steps_.begin(), found + 1);
   const Interval span{std::exchange(previous_end_ns_, at_ns), at_ns};
   StepWaits::Waits waits = waits_.Close(span);
@@ -156,13 +161,15 @@ std::optional<TimedStep> StepTimer::Close(uint32_t id, int64_t at_ns) {
   std::optional<TimedStep> timed;
   if (follows_previous && span.length_ns() > 0) {
     timed = TimedStep{step.summary};
+    timed->partners = std::move(step.partners);
+    timed->saving = ToFloat(step.saving_ns);
     timed->summary.seconds = ToFloat(span.length_ns());
     // A save cannot simply be subtracted: part of it may be a wait for the device's own work.
-    timed->summary.has_saved = step.saving_ns > span.length_ns() / kNegligibleSavesInAStep;
-    if (!unsampled_ && timed->summary.has_saved == 0) TimeParts(step, span, waits, *timed);
-    if (!unsampled_) timed->collectives = std::move(waits.collectives);
+    const bool has_saved = step.saving_ns > span.length_ns() / kNegligibleSavesInAStep;
+    if (waits.is_whole && !has_saved) TimeParts(step, span, waits, *timed);
+    if (waits.is_whole) timed->collectives = std::move(waits.collectives);
   }
-  unsampled_ = false;
+
   previous_end_site_ = step.end_site;
   device_times_ns_.clear();
   return timed;

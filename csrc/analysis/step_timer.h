@@ -20,6 +20,8 @@ namespace stepwatch {
 
 struct TimedStep {
   StepSummary summary;
+  float saving = 0;
+  std::vector<int32_t> partners;                     // in messages
   std::vector<std::pair<Stretch, float>> stretches;  // with their seconds; one may recur
   std::vector<TimedCollective> collectives;
 };
@@ -28,7 +30,7 @@ class StepTimer {
  public:
   // In the host's order, from the thread that runs the steps. `id` is the event's.
   void Passed(uint32_t id, const Event& event);
-  void Enqueued(uint32_t id, const Event& event, int64_t group_size);
+  void Enqueued(uint32_t id, const Event& event, int32_t peer, int64_t group_size);
   void PhaseBegan(uint32_t id, const Event& event);
   void PhaseEnded(uint32_t id, const Event& event);
   void GcPause(const Event& event);
@@ -70,6 +72,7 @@ class StepTimer {
     bool abandoned = false;
     int64_t saving_ns = 0;
     StepSummary summary;
+    std::vector<int32_t> partners;
     std::vector<Point> points;
     std::vector<Pause> data;
     std::vector<Pause> gc;
@@ -91,7 +94,6 @@ class StepTimer {
   absl::flat_hash_map<uint32_t, int64_t> device_times_ns_;
   int64_t previous_end_ns_ = 0;
   uint32_t previous_end_site_ = 0;
-  bool unsampled_ = false;
 };
 
 }  // namespace stepwatch

@@ -28,16 +28,17 @@ StepWaits::Flight* StepWaits::Find(const Operation& operation) {
 void StepWaits::Reached(uint32_t group, const Operation& operation, int64_t at_ns) {
   if ((operation.flags & (kOnDevice | kSideStream)) == kOnDevice) StepStreamMoved(at_ns);
   const bool overlaps = Overlaps(operation.flags);
-  KeepForStep(flights_, {.id = operation.id,
-                         .group = group,
-                         .seq = operation.seq,
-                         .buffer = (operation.flags & kAsync) != 0 ? operation.tag : 0,
-                         .bytes = operation.bytes,
-                         .op = operation.op,
-                         .flags = operation.flags,
-                         .is_unseen = overlaps && !IsPointToPoint(operation.op) &&
-                                      !waited_for_later_.contains({group, operation.site}),
-                         .running = {at_ns, 0}});
+  is_whole_ &=
+      KeepForStep(flights_, {.id = operation.id,
+                             .group = group,
+                             .seq = operation.seq,
+                             .buffer = (operation.flags & kAsync) != 0 ? operation.tag : 0,
+                             .bytes = operation.bytes,
+                             .op = operation.op,
+                             .flags = operation.flags,
+                             .is_unseen = overlaps && !IsPointToPoint(operation.op) &&
+                                          !waited_for_later_.contains({group, operation.site}),
+                             .running = {at_ns, 0}});
 }
 
 void StepWaits::Finished(const Operation& operation, int64_t at_ns) {
@@ -50,7 +51,8 @@ void StepWaits::WaitBegan(uint32_t group, const Operation& operation, int64_t at
   Flight* flight = Find(operation);
   if (flight == nullptr) {
     if (operation.site != 0) waited_for_later_.emplace(group, operation.site);
-    KeepForStep(flights_, {.id = operation.id, .op = operation.op, .flags = operation.flags});
+    is_whole_ &=
+        KeepForStep(flights_, {.id = operation.id, .op = operation.op, .flags = operation.flags});
     flight = &flights_.back();
   }
   flight->waiting = {at_ns, 0};
@@ -119,7 +121,9 @@ StepWaits::Waits StepWaits::Close(Interval step) {
   for (Flight& flight : flights_) flight.is_unseen &= !is_waited_by_stream(flight);
   HoldLastOfEachRound(step.end_ns);
 
-  Waits waits;
+  Waits waits{.is_whole = std::exchange(is_whole_, true)};
+  waits.in_collectives.reserve(flights_.size());
+  waits.collectives.reserve(flights_.size());
   absl::flat_hash_map<uint32_t, int64_t> free_since_ns;
   for (const Flight& flight : flights_) {
     const bool is_message = IsPointToPoint(flight.op);

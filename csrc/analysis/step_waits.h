@@ -28,16 +28,20 @@ class StepWaits {
     std::vector<Interval> in_collectives;
     std::vector<Interval> in_messages;
     std::vector<TimedCollective> collectives;
+    bool is_whole = true;
   };
 
   void Reached(uint32_t group, const Operation& operation, int64_t at_ns);
   void Finished(const Operation& operation, int64_t at_ns);
   void WaitBegan(uint32_t group, const Operation& operation, int64_t at_ns, uint8_t flags);
   void WaitEnded(const Operation& operation, int64_t at_ns);
-  void StreamWaitBegan(int64_t at_ns) { KeepForStep(stream_waits_, {at_ns, 0}); }
+  void StreamWaitBegan(int64_t at_ns) { is_whole_ &= KeepForStep(stream_waits_, {at_ns, 0}); }
   void StreamWaitEnded(int64_t at_ns);
   // A device reports no exact finish for asynchronous work, so the stream's next mark stands in.
   void StepStreamMoved(int64_t at_ns);
+
+  // A wait of this step was not seen.
+  void Miss() { is_whole_ = false; }
 
   Waits Close(Interval step);
 
@@ -61,6 +65,7 @@ class StepWaits {
 
   std::vector<Flight> flights_;
   std::vector<Interval> stream_waits_;
+  bool is_whole_ = true;
   // Groups and sites whose operations the script waits for in a later step.
   absl::flat_hash_set<std::pair<uint32_t, uint32_t>> waited_for_later_;
 };

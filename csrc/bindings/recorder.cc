@@ -75,8 +75,8 @@ PyObject* EndPhase(PyObject* /*module*/, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* BeginOptimizerStep(PyObject* /*module*/, PyObject* /*unused*/) {
-  if (recorder != nullptr) recorder->BeginOptimizerStep();
+PyObject* EndBackward(PyObject* /*module*/, PyObject* /*unused*/) {
+  if (recorder != nullptr) recorder->EndBackward();
   Py_RETURN_NONE;
 }
 
@@ -116,7 +116,7 @@ PyMethodDef hot_functions[] = {{"begin_step", BeginStep, METH_NOARGS, nullptr},
                                {"add_device_loss", AddDeviceLoss, METH_O, nullptr},
                                {"begin_phase", BeginPhase, METH_VARARGS, nullptr},
                                {"end_phase", EndPhase, METH_VARARGS, nullptr},
-                               {"begin_optimizer_step", BeginOptimizerStep, METH_NOARGS, nullptr},
+                               {"end_backward", EndBackward, METH_NOARGS, nullptr},
                                {"begin_stream_wait", BeginStreamWait, METH_VARARGS, nullptr},
                                {"end_stream_wait", EndStreamWait, METH_NOARGS, nullptr},
                                {"on_collection", OnCollection, METH_VARARGS, nullptr},

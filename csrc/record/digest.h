@@ -168,13 +168,15 @@ struct Digest {
   StepTotals totals;
   std::vector<StretchTime> stretches;
   std::vector<TimingLog> timing_logs;
+  Partners step_partners;
 
   STEPWATCH_FIELDS(identity, role, device, sites, labels, groups, next_event, lost_events, steps,
                    step_number, steps_ahead, operations, last_site, generation, tick, progress_ns,
                    longest_pause_ns, failed_ns, left_ns, phases, summaries, thinning, departures,
                    partners, raised, unwinding, crash, fatal_signal, teardown, exit, sample,
                    checkpoints, save_stalls, failed_on_device, recovering_ns, losses, orders,
-                   workload, device_model, cpu_delays, totals, stretches, timing_logs)
+                   workload, device_model, cpu_delays, totals, stretches, timing_logs,
+                   step_partners)
 };
 
 // The entry with this id in `sites`, `labels` or `groups`, or null.

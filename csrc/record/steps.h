@@ -4,6 +4,7 @@
 // seconds unless their names say otherwise.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <vector>
 
@@ -19,9 +20,8 @@ struct StepSummary {
   uint32_t pattern = 0;  // hashes which operations ran in groups of which size
   uint32_t messages = 0;
   uint8_t has_collectives = 0;
-  uint8_t is_timed = 0;   // else the waits were not sampled, or a save distorts them
-  uint8_t has_saved = 0;  // for long enough to hold other ranks up
-  uint8_t reserved = 0;
+  uint8_t is_timed = 0;  // else its waits were not all seen, or a save distorts them
+  uint8_t reserved[2] = {};
   float seconds = 0;
   // These four never overlap.
   float collective_wait = 0;
@@ -38,17 +38,35 @@ struct StepSummary {
 };
 static_assert(sizeof(StepSummary) == 64);
 
-// Over all steps, however the summaries are thinned.
+// Sampling by hash keeps the same ones on all ranks, and cannot fall in with periodic work.
+inline bool SurvivesThinning(uint64_t number, uint32_t thinning) {
+  return static_cast<uint32_t>(std::countr_zero(Mix(number))) >= thinning;
+}
+
+// Over all steps, however the summaries are thinned. The parts of a step that was not timed are
+// taken to be the usual ones.
 struct StepTotals {
+  struct Parts {
+    double seconds = 0;
+    double waiting = 0;
+    double data = 0;
+  };
+
   int64_t began_ns = 0;  // when the rank was first seen
   int64_t saved_ns = 0;  // when its latest blocking save ended
-  double saving = 0;     // up to the end of its latest step, from the end of its first
+  double saving = 0;     // from the end of its first step to that of its latest
   int64_t timed_steps = 0;
-  double timed = 0;  // the parts below are of this
-  double waiting = 0;
-  double data = 0;
+  Parts sum;                     // without the saves
+  Parts usual;                   // a moving average
   int64_t next_cpu_ordinal = 0;  // the first step whose CPU delays are not known yet
-  STEPWATCH_FIELDS(began_ns, saved_ns, saving, timed_steps, timed, waiting, data, next_cpu_ordinal)
+  STEPWATCH_FIELDS(began_ns, saved_ns, saving, timed_steps, sum, usual, next_cpu_ordinal)
+};
+
+// The ranks that it exchanges messages with.
+struct Partners {
+  std::vector<int32_t> latest;     // in the latest step with any
+  std::vector<int32_t> recurring;  // in two such steps in a row
+  STEPWATCH_FIELDS(latest, recurring)
 };
 
 // A part of the step: a phase, or the code between two recorded calls.

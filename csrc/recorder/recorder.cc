@@ -176,7 +176,7 @@ void Recorder::EndCollection() {
   }
 }
 
-void Recorder::BeginOptimizerStep() {
+void Recorder::EndBackward() {
   if (MarksPoints()) adapter_->MarkPoint(0);
 }
 

@@ -55,7 +55,7 @@ class Recorder final : public EventSink {
   void EndPhase(uint32_t label, PhaseKind kind);
   void BeginCollection(bool is_full);
   void EndCollection();
-  void BeginOptimizerStep();
+  void EndBackward();
   // As the adapter's.
   bool BeginStreamWait(int device_index, int64_t stream_id);
   void EndStreamWait();

@@ -26,7 +26,7 @@ job = FakeJob(Job(Path.cwd(), "fakeccl", 0))
 devices.mark_waits_of(fake_device.Stream)
 devices.name_models("fake")
 job.join()
-optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+weight = torch.zeros(1, requires_grad=True)
 batches = iter(DataLoader(range(1000)))
 gc.disable()
 
@@ -54,7 +54,7 @@ def pause_in_every_way():
     with stepwatch.phase("augment"):
         gc.collect()
     gc.collect(1)
-    optimizer.step()
+    weight.sum().backward()
 
 
 def wait_for_a_side_stream():
@@ -113,7 +113,7 @@ def check_that_ranks_time_the_same_steps():
 
     def busy():
         model.train(0, fake_device.kernel)
-        optimizer.step()
+        weight.sum().backward()
 
     counts = [len(of_kind(events_of_step(busy), *MARKS)) for _ in range(8)]
     assert set(counts) == {0, 2 * 41 + 1}

@@ -110,13 +110,24 @@ std::vector<Change> ListChanges(const Verdict& baseline, const Verdict& verdict)
   return changes;
 }
 
+double ShareOfRun(const Finding& finding, const Profile& run) {
+  const auto until = finding.figures.find("until_step");
+  const double last =
+      until != finding.figures.end() ? until->second : static_cast<double>(run.last_step);
+  const double steps = last - static_cast<double>(finding.step.value_or(run.first_step));
+  return std::clamp(
+      steps / static_cast<double>(std::max<int64_t>(run.last_step - run.first_step, 1)), 0.0, 1.0);
+}
+
 // The seconds of a step that the run's findings of speed account for.
 double Explained(const Verdict& verdict) {
   double share = 0;
   for (const Finding& finding : verdict.findings) {
     const bool is_of_steps = finding.is_about_speed() && finding.kind != "checkpoint_stall";
     // That one says only that transfers are long, and not that they should be shorter.
-    if (is_of_steps && finding.cause != "exposed") share += finding.cost.value_or(0);
+    if (is_of_steps && finding.cause != "exposed") {
+      share += finding.cost.value_or(0) * ShareOfRun(finding, *verdict.profile);
+    }
   }
   return std::min(share, 1.0) * verdict.profile->step.seconds;
 }

@@ -53,6 +53,27 @@ bool CouldMatter(const StepTable& table, Rows rows, float StepRow::* most, doubl
                  least);
 }
 
+std::optional<Finding> FindSlowLink(const StepTable& table, Rows rows, const Transfers& transfers) {
+  const std::optional<SlowTransfer> found = transfers.SlowestAmongItsLike(table.At(rows));
+  if (!found) return std::nullopt;
+  const auto& [usual, slow] = *found;
+  const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
+  const double extra =
+      std::min(slow.exposed * (1 - usual.durations->p50 / slow.durations->p50), seconds);
+  if (!Matters(table, rows, (extra - QueuedInTransfers(table, rows)) / seconds, kLeastCost))
+    return std::nullopt;
+  Finding finding = OfTheJob("comm_bound", "link", extra / seconds);
+  finding.suspects = slow.members.List();
+  finding.summary = absl::StrFormat(
+      "transfers among %s take %.1f times as long as in groups like it",
+      RanksWithHosts(*table.job, finding.suspects), slow.durations->p50 / usual.durations->p50);
+  finding.evidence.push_back(
+      absl::StrCat(DescribeFall(usual, slow), " among ", RankList(usual.members.List())));
+  finding.advice =
+      "check the links between those ranks, and whether that group alone spans nodes or switches.";
+  return finding;
+}
+
 }  // namespace
 
 std::optional<Finding> FindStarvation(StepTable& table, Rows rows) {
@@ -105,9 +126,11 @@ std::optional<Finding> FindCollections(StepTable& table, Rows rows) {
 std::optional<Finding> FindExposedTransfers(const StepTable& table, Rows rows,
                                             const Transfers& transfers) {
   // The rank that came last may be one that is not seen.
-  if (!table.sees_all_ranks || table.columns.size() < 2) return std::nullopt;
-  const double exposed = transfers.ExposedSeconds(rows);
-  const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
+  if (table.job == nullptr || !table.sees_all_ranks || table.columns.size() < 2)
+    return std::nullopt;
+  if (std::optional<Finding> link = FindSlowLink(table, rows, transfers)) return link;
+  const double exposed = transfers.ExposedSeconds(table.At(rows));
+  const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
   const double cost = std::min(exposed / seconds, 1.0);
   if (!Matters(table, rows, cost - QueuedInTransfers(table, rows) / seconds, kLeastExposedShare))
     return std::nullopt;
@@ -118,7 +141,7 @@ std::optional<Finding> FindExposedTransfers(const StepTable& table, Rows rows,
   finding.evidence.push_back(
       absl::StrCat("over ", StepSpan(table, rows), ", ", Duration(Nanoseconds(exposed)), " of ",
                    Duration(Nanoseconds(seconds)), ", without the wait for late ranks"));
-  if (const std::optional<Transfer> heaviest = transfers.Heaviest(rows)) {
+  if (const std::optional<Transfer> heaviest = transfers.Heaviest(table.At(rows))) {
     finding.evidence.push_back(absl::StrCat("most is in ", Describe(*heaviest), ", which takes ",
                                             DescribeSpeed(*heaviest)));
   }

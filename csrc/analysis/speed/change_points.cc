@@ -12,6 +12,7 @@ constexpr size_t kSpikeReach = 7;
 constexpr size_t kShortestLevel = 8;
 constexpr size_t kMostLevels = 48;
 constexpr double kZOfAChange = 5.5;
+constexpr double kZByRanks = 4.8;
 constexpr double kLeastStepNoise = 2e-3;
 
 }  // namespace
@@ -19,6 +20,7 @@ constexpr double kLeastStepNoise = 2e-3;
 Levels::Levels(std::span<const float> seconds, std::vector<double> ordinals)
     : ordinals_(std::move(ordinals)), sums_{0}, bounds_{0, seconds.size()} {
   for (const float value : seconds) logs_.push_back(std::log(value));
+  raw_logs_ = logs_;
   const std::vector<float> local = RunningMedian(logs_, kSpikeReach);
   std::vector<float> differences;
   for (size_t i = 1; i < logs_.size(); ++i) differences.push_back(logs_[i] - logs_[i - 1]);
@@ -127,10 +129,26 @@ void Levels::FitRamp(Rise& rise) const {
   rise.factor = std::exp(Mean(rise.latest) - Mean(rise.before));
 }
 
+// Mann and Whitney's test. Where steps have two usual lengths, pulling in spikes makes runs of
+// each, which look like levels.
+bool Levels::HoldsByRanks(const Rise& rise) const {
+  std::vector<float> before(rise.before.Of(raw_logs_).begin(), rise.before.Of(raw_logs_).end());
+  std::ranges::sort(before);
+  double wins = 0;
+  for (const float value : rise.after.Of(raw_logs_)) {
+    const auto equal = std::ranges::equal_range(before, value);
+    wins +=
+        static_cast<double>(equal.begin() - before.begin()) + static_cast<double>(equal.size()) / 2;
+  }
+  const auto a = static_cast<double>(before.size());
+  const auto b = static_cast<double>(rise.after.size());
+  return wins - a * b / 2 >= kZByRanks * std::sqrt(a * b * (a + b + 1) / 12);
+}
+
 std::optional<Rise> Levels::FindRise(double least, bool only_ongoing) const {
   const auto confirmed = [&](std::optional<Rise> rise) {
     if (rise) FitRamp(*rise);
-    return rise && rise->factor >= 1 + least ? rise : std::nullopt;
+    return rise && rise->factor >= 1 + least && HoldsByRanks(*rise) ? rise : std::nullopt;
   };
   double best_z = kZOfAChange;
   std::optional<Rise> rise = confirmed(BestRiseUntil(bounds_.size() - 1, least, best_z));

@@ -37,8 +37,10 @@ class Levels {
   void Split(Rows rows);
   std::optional<Rise> BestRiseUntil(size_t end_bound, double least, double& best_z) const;
   void FitRamp(Rise& rise) const;
+  bool HoldsByRanks(const Rise& rise) const;
 
   const std::vector<double> ordinals_;
+  std::vector<float> raw_logs_;
   std::vector<float> logs_;  // with the spikes pulled in
   std::vector<double> sums_;
   double sigma_ = 0;

@@ -20,7 +20,7 @@ std::span<const float> Cured(std::span<const float> own, size_t column, const Cu
   std::ranges::copy(own, scratch.begin());
   cure(column, scratch);
   for (size_t i = 0; i < own.size(); ++i) {
-    scratch[i] = own[i] > 0 ? std::max(scratch[i], own[i] / 1000) : 0;
+    scratch[i] = own[i] > 0 ? std::max(scratch[i], own[i] * 1e-3F) : 0;
   }
   return scratch;
 }
@@ -117,7 +117,7 @@ void ApplyCure(StepTable& table, Rows rows, const Cure& cure) {
 }
 
 double CostOf(const StepTable& table, Rows rows, std::span<const float> savings) {
-  return std::min(CappedMean(savings) / CappedMean(table.Series(&StepRow::seconds, rows)), 1.0);
+  return std::min(CappedMean(savings) / MeanOf(table.At(rows), &StepRow::seconds), 1.0);
 }
 
 bool IsOngoing(const StepTable& table, Rows rows) {
@@ -135,18 +135,17 @@ bool Lasts(const StepTable& table, Rows rows) {
 
 double QueuedSeconds(const StepTable& table, Rows rows) {
   const Digest* rank = table.columns.front().digest;
-  return rank != nullptr && rank->device.empty() ? CappedMean(table.Series(&StepRow::queued, rows))
-                                                 : 0;
+  return rank != nullptr && rank->device.empty() ? MeanOf(table.At(rows), &StepRow::queued) : 0;
 }
 
 bool IsBeyondNoise(const StepTable& table, Rows rows, double cost) {
-  const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
+  const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
   return Matters(table, rows, cost - QueuedSeconds(table, rows) / seconds, kLeastUnexplainedCost);
 }
 
 bool Matters(const StepTable& table, Rows rows, double cost, double least) {
   return cost >= least && Lasts(table, rows) &&
-         IsAboveJitter(table, cost * CappedMean(table.Series(&StepRow::seconds, rows)));
+         IsAboveJitter(table, cost * MeanOf(table.At(rows), &StepRow::seconds));
 }
 
 }  // namespace stepwatch

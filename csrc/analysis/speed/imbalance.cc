@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
@@ -43,7 +44,7 @@ RoleSeries OverMembers(const StepTable& table, Rows rows, size_t most, Statistic
   return series;
 }
 
-double MeanOf(std::span<const float> values) {
+double PlainMean(std::span<const float> values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
@@ -96,25 +97,37 @@ Pauses FindPauses(const StepTable& table, Rows rows, const RoleSeries& usual) {
   return pauses;
 }
 
-// The column with most of the pauses' time, if there is one.
-std::optional<size_t> LonePauser(const StepTable& table, const Pauses& pauses) {
+// The rank that has most of the pauses' time, or else the ranks of the host that has; or none.
+Columns LonePausers(const StepTable& table, const Pauses& pauses) {
   const double cap = Quantile(pauses.seconds, 0.8);
-  std::vector<double> totals(table.columns.size());
-  for (size_t i = 0; i < pauses.rows.size(); ++i) {
-    totals[pauses.columns[i]] += std::min<double>(pauses.seconds[i], cap);
-  }
-  const auto most = std::ranges::max_element(totals);
-  if (*most < kShareOfOnePauser * std::accumulate(totals.begin(), totals.end(), 0.0))
-    return std::nullopt;
-  return most - totals.begin();
+  const auto holders = [&](auto key_of) {
+    std::map<decltype(key_of(0)), double> totals;
+    double sum = 0;
+    for (size_t i = 0; i < pauses.rows.size(); ++i) {
+      totals[key_of(pauses.columns[i])] += std::min<double>(pauses.seconds[i], cap);
+      sum += std::min<double>(pauses.seconds[i], cap);
+    }
+    const auto& [key, most] =
+        *std::ranges::max_element(totals, {}, [](const auto& entry) { return entry.second; });
+    Columns columns;
+    for (size_t column = 0; most >= kShareOfOnePauser * sum && column < table.columns.size();
+         ++column) {
+      if (key_of(column) == key) columns.push_back(column);
+    }
+    return 2 * columns.size() <= table.columns.size() ? columns : Columns();
+  };
+  const Columns rank = holders([](size_t column) { return column; });
+  if (!rank.empty() || table.job == nullptr) return rank;
+  return holders(
+      [&](size_t column) { return std::string_view(table.columns[column].digest->identity.host); });
 }
 
 std::optional<Finding> DescribeOccasional(const StepTable& table, Rows rows, const Pauses& pauses,
-                                          size_t column, double cost) {
+                                          const Columns& columns, double cost) {
   std::vector<int64_t> ordinals;
   std::vector<float> seconds;
   for (size_t i = 0; i < pauses.rows.size(); ++i) {
-    if (pauses.columns[i] != column) continue;
+    if (!std::ranges::binary_search(columns, pauses.columns[i])) continue;
     ordinals.push_back(table.rows[rows.begin + pauses.rows[i]].ordinal);
     seconds.push_back(pauses.seconds[i]);
   }
@@ -125,20 +138,25 @@ std::optional<Finding> DescribeOccasional(const StepTable& table, Rows rows, con
     return std::nullopt;
   }
   Finding finding = OfTheJob("imbalance", "occasional", cost);
-  finding.busiest = table.RanksOf({column});
-  finding.summary =
-      absl::StrCat(RankList(finding.busiest), " takes ", Duration(Nanoseconds(Median(seconds))),
-                   " longer ", period ? absl::StrCat("every ", *period, " steps") : "now and then",
-                   ", while the others wait");
+  finding.busiest = table.RanksOf(columns);
+  finding.summary = absl::StrCat(
+      table.job != nullptr ? RanksWithHosts(*table.job, finding.busiest)
+                           : RankList(finding.busiest),
+      columns.size() == 1 ? " takes " : " take ", Duration(Nanoseconds(Median(seconds))),
+      " longer ", period ? absl::StrCat("every ", *period, " steps") : "now and then",
+      ", while the others wait");
   finding.evidence.push_back(absl::StrCat("it stood out in ", ordinals.size(), " of the ",
                                           rows.size(), " timed among ", StepSpan(table, rows)));
   finding.advice =
       period ? "move that work to a background thread or another process, or do it less often."
              : "move that work off the training thread; if the script does nothing special "
                "there, check that rank's storage and host.";
-  if (const Digest* rank = table.columns[column].digest) {
-    const Columns& members = table.roles[table.columns[column].role].columns;
-    const Digest& peer = *table.columns[members[members[0] == column]].digest;
+  const Columns& members = table.roles[table.columns[columns[0]].role].columns;
+  const auto other = std::ranges::find_if(
+      members, [&](size_t column) { return !std::ranges::binary_search(columns, column); });
+  if (const Digest* rank = table.columns[columns[0]].digest;
+      rank != nullptr && other != members.end()) {
+    const Digest& peer = *table.columns[*other].digest;
     LocateExcess(finding, *rank, PlacesOf(*rank, Period::kWholeRun),
                  PlacesOf(peer, Period::kWholeRun));
   }
@@ -159,7 +177,8 @@ Finding DescribeRotating(const StepTable& table, Rows rows, const Pauses& pauses
 }
 
 // Whether no one rank is the slowest of its role nearly always.
-bool SlowestChanges(const StepTable& table, Rows rows, const RoleSeries& means) {
+bool SlowestChanges(const StepTable& table, Rows rows, const RoleSeries& means,
+                    double lost_seconds) {
   std::vector<double> leads;
   for (size_t column = 0; column < table.columns.size(); ++column) {
     const std::span<const float> own = rows.Of(table.Own(column));
@@ -168,24 +187,23 @@ bool SlowestChanges(const StepTable& table, Rows rows, const RoleSeries& means) 
     for (size_t i = 0; i < rows.size(); ++i) lead += own[i] > 0 ? own[i] - mean[i] : 0;
     leads.push_back(lead / static_cast<double>(rows.size()));
   }
-  const std::vector<float> savings = Savings(table, rows, [&](size_t column, std::span<float> own) {
-    std::ranges::copy(means[table.columns[column].role], own.begin());
-  });
-  return std::ranges::max(leads) < 0.6 * MeanOf(savings);
+  return std::ranges::max(leads) < 0.6 * lost_seconds;
 }
 
 }  // namespace
 
-std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transfers& transfers) {
-  const double seconds = CappedMean(table.Series(&StepRow::seconds, rows));
-  const double last_waited = CappedMean(table.Series(&StepRow::least_wait, rows));
+std::optional<Finding> FindUnevenSteps(const StepTable& table, Rows rows,
+                                       const Transfers& transfers) {
+  const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
+  const double last_waited = MeanOf(table.At(rows), &StepRow::least_wait);
   // Where ranks take turns at being late within a step, their own times can be equal.
   const double within_steps =
       table.pipelines.size() < table.columns.size()
           ? 0
-          : std::max(last_waited - transfers.ExposedSeconds(rows) - QueuedInTransfers(table, rows),
+          : std::max(last_waited - transfers.ExposedSeconds(table.At(rows)) -
+                         QueuedInTransfers(table, rows),
                      0.0);
-  const double most_waited = CappedMean(table.Series(&StepRow::most_wait, rows));
+  const double most_waited = MeanOf(table.At(rows), &StepRow::most_wait);
   if (most_waited - last_waited + within_steps < kLeastCost * seconds) return std::nullopt;
 
   const RoleSeries usual = OverMembers(table, rows, kMembersSampled, LowerMedian);
@@ -201,17 +219,14 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   for (const size_t row : pauses.rows) in_pauses[row] = savings[row];
   if (2 * CappedMean(in_pauses) > CappedMean(savings) + within_steps) {
     const double cost = CostOf(table, rows, in_pauses);
-    std::optional<Finding> finding;
-    if (const std::optional<size_t> column = LonePauser(table, pauses)) {
-      finding = DescribeOccasional(table, rows, pauses, *column, cost);
-    } else if (IsBeyondNoise(table, rows, cost)) {
-      finding = DescribeRotating(table, rows, pauses, cost);
+    if (const Columns columns = LonePausers(table, pauses); !columns.empty()) {
+      return DescribeOccasional(table, rows, pauses, columns, cost);
     }
-    if (finding) ApplyCure(table, rows, without_pauses);
-    return finding;
+    if (!IsBeyondNoise(table, rows, cost)) return std::nullopt;
+    return DescribeRotating(table, rows, pauses, cost);
   }
 
-  const RoleSeries means = OverMembers(table, rows, 16 * kMembersSampled, MeanOf);
+  const RoleSeries means = OverMembers(table, rows, 16 * kMembersSampled, PlainMean);
   const Cure evened = [&](size_t column, std::span<float> own) {
     std::ranges::copy(means[table.columns[column].role], own.begin());
   };
@@ -219,7 +234,8 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   const double cost = std::min(between_steps + within_steps / seconds, 1.0);
   if (!IsBeyondNoise(table, rows, cost)) return std::nullopt;
   const bool is_within = within_steps / seconds > between_steps;
-  if (!is_within && !SlowestChanges(table, rows, means)) return std::nullopt;
+  if (!is_within && !SlowestChanges(table, rows, means, between_steps * seconds))
+    return std::nullopt;
   Finding finding = OfTheJob("imbalance", "batches", cost);
   finding.summary =
       absl::StrCat("the slowest rank changes from ", is_within ? "one collective" : "one step",
@@ -230,7 +246,7 @@ std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transf
   finding.advice =
       "give the ranks equal work in each step: pack or bucket sequences by length, or balance the "
       "routing to experts. No machine is at fault.";
-  ApplyCure(table, rows, evened);
+
   return finding;
 }
 

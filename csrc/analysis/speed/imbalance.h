@@ -10,7 +10,8 @@
 namespace stepwatch {
 
 // Among the ranks of a role: the slowest changes, or is slow only now and then.
-std::optional<Finding> FindUnevenSteps(StepTable& table, Rows rows, const Transfers& transfers);
+std::optional<Finding> FindUnevenSteps(const StepTable& table, Rows rows,
+                                       const Transfers& transfers);
 // Among roles.
 std::optional<Finding> FindHeavyStage(const StepTable& table, Rows rows);
 

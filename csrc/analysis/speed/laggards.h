@@ -19,8 +19,9 @@ struct Laggard {
   bool is_node() const { return columns.size() > 1; }
 };
 
-// The slowest first. Also adds each role's scores.
-std::vector<Laggard> FindLaggards(const StepTable& table, bool only_ongoing,
+// The slowest first. Also adds each role's scores, and makes a role of a place that has more work
+// in every group.
+std::vector<Laggard> FindLaggards(StepTable& table, bool only_ongoing,
                                   std::vector<RoleScores>& scores);
 
 // Of the members' median own times; NaN if none is known.

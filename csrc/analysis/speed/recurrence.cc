@@ -39,4 +39,28 @@ Recurrence RecurrenceOf(std::span<const int64_t> ordinals) {
   return recurrence;
 }
 
+std::vector<int64_t> OffSchedule(std::vector<int64_t> ordinals, std::span<const int64_t> all) {
+  constexpr size_t kTried = 12;
+  constexpr int kMostSchedules = 4;
+  const std::vector<int64_t> given = ordinals;
+  const auto remove_one = [&] {
+    const size_t tried = std::min(ordinals.size(), kTried);
+    for (size_t first = 0; first < tried; ++first) {
+      for (size_t next = first + 1; next < tried; ++next) {
+        const auto is_due = [from = ordinals[first], period = ordinals[next] - ordinals[first]](
+                                int64_t ordinal) { return (ordinal - from) % period == 0; };
+        const auto kept = static_cast<size_t>(std::ranges::count_if(given, is_due));
+        if (kept > kFewestEpisodes &&
+            10 * kept >= 9 * static_cast<size_t>(std::ranges::count_if(all, is_due))) {
+          return std::erase_if(ordinals, is_due) > 0;
+        }
+      }
+    }
+    return false;
+  };
+  for (int schedules = 0; schedules < kMostSchedules && remove_one(); ++schedules) {
+  }
+  return ordinals;
+}
+
 }  // namespace stepwatch

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 namespace stepwatch {
 
@@ -16,5 +17,9 @@ struct Recurrence {
 
 // `ordinals` rise. They may be a sample.
 Recurrence RecurrenceOf(std::span<const int64_t> ordinals);
+
+// Those of `ordinals` that are on none of a few fixed schedules. `all` has every step that was
+// seen.
+std::vector<int64_t> OffSchedule(std::vector<int64_t> ordinals, std::span<const int64_t> all);
 
 }  // namespace stepwatch

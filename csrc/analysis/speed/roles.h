@@ -10,6 +10,9 @@ namespace stepwatch {
 // place in their pipelines.
 void InferRoles(StepTable& table);
 
+// Makes a role of some members of another.
+void SplitOff(StepTable& table, RoleMembers part);
+
 // The commonest of its latest steps up to this ordinal. The rank must have a summary.
 const StepSummary& UsualStep(const Digest& rank, int64_t last_ordinal = INT64_MAX);
 

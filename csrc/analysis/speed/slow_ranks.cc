@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 namespace stepwatch {
 namespace {
@@ -12,6 +13,8 @@ constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
 constexpr size_t kWindows[] = {kFewestStepsOfAState, 48, 96, 192, 384, 768};
 constexpr size_t kPeersInAMedian = 255;
 constexpr size_t kPeersSampled = 31;
+constexpr size_t kFewestToShowWander = 4;
+constexpr double kWandersOfAStraggler = 4.5;
 constexpr double kLeastSigma = 1e-3;
 // Set so that the seeded simulation of healthy jobs stays well under one false alarm in 1,000.
 constexpr double kCaution = 50;
@@ -128,12 +131,36 @@ double Peers::UsualLevel(Rows rows) {
   return entry->second;
 }
 
+// How far the members' levels over so many steps move in the course of the run, as when each reads
+// a shard with its own sequence lengths. 0 where too few could show it.
+double Peers::Wander(size_t steps) {
+  const auto [entry, is_new] = wanders_.try_emplace(steps);
+  if (!is_new || own_.size() < kFewestToShowWander) return entry->second;
+  const size_t pairs = steps_ / steps / 2;
+  std::vector<float> moves;
+  for (const size_t member : SampleOf(own_.size(), kPeersSampled)) {
+    const auto level = [&](size_t block) {
+      return Slowdown(member, {block * steps, (block + 1) * steps});
+    };
+    for (const size_t block : SampleOf(pairs, kPeersSampled / 2)) {
+      moves.push_back(static_cast<float>(std::abs(level(block) - level(block + pairs))));
+    }
+  }
+  if (moves.size() < kFewestStepsCompared) return 0;
+  // A low quantile, since up to half of the members may really have become slow.
+  constexpr double kOfNormal = 0.385 * std::numbers::sqrt2;
+  return entry->second = Quantile(moves, 0.3) / kOfNormal /
+                         (1 + 2 / std::sqrt(static_cast<double>(moves.size())));
+}
+
 std::optional<double> Peers::LevelIfSlow(Rows window, bool passes_by_count) {
   const std::vector<float> excess = Known(window.Of(excess_));
   if (excess.size() < kFewestStepsCompared) return std::nullopt;
   const double threshold = Contrast(static_cast<float>(1 + demands_.threshold), 1);
   if (Quantile(excess, 1 - kLeastShareOfSteps) < threshold / 2) return std::nullopt;
   const double median = Median(excess);
+  const double wander = Wander(std::min(window.size(), std::max(steps_ / 4, kWindows[0])));
+  if (median < threshold / 2 + kWandersOfAStraggler * wander) return std::nullopt;
   if (passes_by_count && median - UsualLevel(window) >= threshold) return median;
   // One rank may be noisier than the rest; by less than a fifth, that is likely to be chance.
   const double sigma = std::max(noise_.sigma, Spread(excess, median) / 1.2);

@@ -50,6 +50,7 @@ class Peers {
   void Excess(size_t member, Rows rows, std::vector<float>& excess) const;
   double Error(double sigma, size_t steps) const;
   double UsualLevel(Rows rows);
+  double Wander(size_t steps);
   std::optional<double> LevelIfSlow(Rows window, bool passes_by_count);
   std::optional<SlowStretch> LatestSlowStretch();
 
@@ -64,6 +65,7 @@ class Peers {
   Noise noise_;
   double required_z_ = 0;
   std::map<std::pair<size_t, size_t>, double> usual_levels_;
+  std::map<size_t, double> wanders_;
 
   // Of the member being judged.
   std::vector<float> excess_;

@@ -22,20 +22,9 @@ constexpr double kErrorOfExplained = 0.4;
 // Any other process that starts on the host can add this much by a few of the scheduler's slices.
 constexpr double kTimeSlicesSeconds = 0.015;
 
-double Mean(const StepTable& table, Rows rows, float StepRow::* field) {
-  return CappedMean(table.Series(field, rows));
-}
-
 std::string Growth(const char* what, double before, double after) {
   return absl::StrCat(what, " takes ", Duration(Nanoseconds(after)), " a step, up from ",
                       Duration(Nanoseconds(before)));
-}
-
-uint32_t UsualPattern(const StepTable& table, Rows rows) {
-  std::vector<uint32_t> patterns;
-  for (const StepRow& row : rows.Of(table.rows)) patterns.push_back(row.pattern);
-  std::ranges::sort(patterns);
-  return patterns[patterns.size() / 2];
 }
 
 // The ranks whose own time rose by at least half as much as any did.
@@ -66,19 +55,18 @@ Levels LevelsOf(const StepTable& table) {
   return {seconds, std::move(ordinals)};
 }
 
-StepParts PartsOf(const StepTable& table, Rows rows, const Transfers& transfers) {
-  std::vector<float> compute;
-  for (const StepRow& row : rows.Of(table.rows)) {
-    compute.push_back(std::max(row.seconds - row.waiting - row.data - row.gc, 0.0F));
-  }
-  const double waited = Mean(table, rows, &StepRow::waiting);
+StepParts PartsOf(const StepTable& table, Steps steps, const Transfers& transfers) {
+  const auto compute = [](const StepRow& row) {
+    return std::max(row.seconds - row.waiting - row.data - row.gc, 0.0F);
+  };
+  const double waited = MeanOf(steps, &StepRow::waiting);
   StepParts parts{
-      .compute = CappedMean(compute),
-      .data = Mean(table, rows, &StepRow::data),
-      .gc = Mean(table, rows, &StepRow::gc),
-      .communication = table.sees_all_ranks ? std::min(transfers.ExposedSeconds(rows), waited) : 0,
-      .queued = Mean(table, rows, &StepRow::queued),
-      .throttled = Mean(table, rows, &StepRow::throttled)};
+      .compute = CappedMean(steps, compute),
+      .data = MeanOf(steps, &StepRow::data),
+      .gc = MeanOf(steps, &StepRow::gc),
+      .communication = table.sees_all_ranks ? std::min(transfers.ExposedSeconds(steps), waited) : 0,
+      .queued = MeanOf(steps, &StepRow::queued),
+      .throttled = MeanOf(steps, &StepRow::throttled)};
   parts.waiting = waited - parts.communication;
   parts.seconds = parts.compute + parts.data + parts.gc + waited;
   return parts;
@@ -136,10 +124,10 @@ Finding DescribeGrowth(const StepParts& before, const StepParts& after, double f
 
 std::optional<Finding> DescribeRise(const StepTable& table, const Rise& rise,
                                     const Transfers& transfers) {
-  StepParts before = PartsOf(table, rise.before, transfers);
-  StepParts after = PartsOf(table, rise.latest, transfers);
-  const double explained =
-      Mean(table, rise.latest, &StepRow::explained) - Mean(table, rise.before, &StepRow::explained);
+  StepParts before = PartsOf(table, table.At(rise.before), transfers);
+  StepParts after = PartsOf(table, table.At(rise.latest), transfers);
+  const double explained = MeanOf(table.At(rise.latest), &StepRow::explained) -
+                           MeanOf(table.At(rise.before), &StepRow::explained);
   const double extra = before.seconds * (rise.factor - 1);
   if (extra < kErrorOfExplained * std::abs(explained) || !IsAboveJitter(table, extra) ||
       !Lasts(table, rise.after)) {
@@ -164,7 +152,7 @@ std::optional<Finding> DescribeRise(const StepTable& table, const Rise& rise,
                    ", against ", Duration(Nanoseconds(before.seconds)), " over ",
                    StepSpan(table, rise.before)));
 
-  if (UsualPattern(table, rise.before) != UsualPattern(table, rise.latest)) {
+  if (table.UsualPattern(rise.before) != table.UsualPattern(rise.latest)) {
     finding.evidence.emplace_back(
         "the steps run other collectives than before, so the work itself has changed");
     finding.kind = "slowdown";
@@ -174,8 +162,8 @@ std::optional<Finding> DescribeRise(const StepTable& table, const Rise& rise,
     return finding;
   }
   if (finding.kind == "comm_bound") {
-    if (const auto slowed = transfers.MostSlowed(rise.before, rise.latest)) {
-      finding.evidence.push_back(DescribeFall(slowed->first, slowed->second));
+    if (const auto slowed = transfers.MostSlowed(table.At(rise.before), table.At(rise.latest))) {
+      finding.evidence.push_back(DescribeFall(slowed->usual, slowed->slow));
     }
     return finding;
   }

@@ -17,7 +17,7 @@ inline double LeastSlowdown(double straggler_threshold) { return 1.5 * straggler
 
 // Of the steps as they would be without the stragglers.
 Levels LevelsOf(const StepTable& table);
-StepParts PartsOf(const StepTable& table, Rows rows, const Transfers& transfers);
+StepParts PartsOf(const StepTable& table, Steps steps, const Transfers& transfers);
 
 // With the kind, cause and advice that the part that grew most calls for. Its summary lacks only
 // what `after` is slower than, which `than` gives.

@@ -41,6 +41,10 @@ void AddRise(Finding rise, bool is_ongoing, Findings& steady) {
   const auto same = std::ranges::find(steady, rise.id, &Finding::id);
   if (same != steady.end()) {
     if (!is_ongoing) return;
+    if (same->cause == "link") {
+      same->step = rise.step;
+      return;
+    }
     // A cure would win back all of it, and not only what is new.
     if (rise.kind == "slowdown") rise.cost = same->cost;
     *same = std::move(rise);
@@ -65,8 +69,11 @@ void AddProfile(const StepTable& table, const Levels& levels, const Transfers& t
   verdict.transfers = transfers.Summarise();
   const Columns& first_role = table.roles.front().columns;
   const Digest& rank = *table.columns[first_role[first_role.size() / 2]].digest;
-  verdict.profile = {std::ssize(table.rows), PartsOf(table, table.all(), transfers),
-                     levels.Error(table.rows.size()), spikes.Longest(),
+  verdict.profile = {table.rows.front().number,
+                     table.rows.back().number,
+                     PartsOf(table, table.EvenSample(), transfers),
+                     levels.Error(table.rows.size()),
+                     spikes.Longest(),
                      PlacesOf(rank, Period::kWholeRun)};
 }
 
@@ -83,9 +90,12 @@ void AddLossesOfTheJob(StepTable& table, bool only_ongoing, Verdict& verdict) {
 
   const size_t end = table.rows.size();
   const Rows present{std::max(levels.LatestChange(least), end - std::min(end, kPresentSteps)), end};
+  const bool looks_back = !only_ongoing && present != table.all();
+  std::vector<float> uncured = looks_back ? table.own : std::vector<float>();
   Findings findings = FindSteadyLosses(table, present, transfers, spikes);
   if (slowdown) AddRise(std::move(*slowdown), IsOngoing(table, rise->after), findings);
-  if (!only_ongoing && present != table.all()) {
+  if (looks_back) {
+    table.own = std::move(uncured);
     for (Finding& finding : FindSteadyLosses(table, table.all(), transfers, spikes)) {
       if (std::ranges::count(findings, finding.id, &Finding::id) == 0)
         findings.push_back(std::move(finding));

@@ -31,6 +31,13 @@ Spikes::Spikes(const StepTable& table) : table_(table) {
     if (excess[row] >= least && IsAboveJitter(table, excess[row] * usual_[row]))
       rows_.push_back(row);
   }
+  std::vector<int64_t> all;
+  std::vector<int64_t> ordinals;
+  for (const StepRow& row : table.rows) all.push_back(row.ordinal);
+  for (const size_t row : rows_) ordinals.push_back(all[row]);
+  for (const int64_t ordinal : OffSchedule(std::move(ordinals), all)) {
+    unscheduled_.push_back(std::ranges::lower_bound(all, ordinal) - all.begin());
+  }
 }
 
 std::vector<Spike> Spikes::Longest() const {
@@ -51,12 +58,12 @@ std::optional<Finding> Spikes::Find(Rows rows) const {
     spreads.push_back(row.most_wait - row.least_wait);
   }
   const double usual_spread = Median(spreads);
-  std::vector<float> savings(rows.size());
   std::vector<int64_t> ordinals;
+  std::vector<float> savings(rows.size());
   std::vector<int64_t> numbers;
   std::vector<float> lengths;
   double in_transfers = 0;
-  for (const size_t index : rows_) {
+  for (const size_t index : unscheduled_) {
     if (index < rows.begin || index >= rows.end) continue;
     const StepRow& row = table_.rows[index];
     const float excess = row.seconds - usual_[index];

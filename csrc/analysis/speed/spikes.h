@@ -21,6 +21,7 @@ class Spikes {
   const StepTable& table_;
   std::vector<float> usual_;  // for each row
   std::vector<size_t> rows_;
+  std::vector<size_t> unscheduled_;
 };
 
 }  // namespace stepwatch

@@ -94,6 +94,17 @@ void Settle(StepTable& table, const std::vector<size_t>& kept) {
 
 }  // namespace
 
+double MeanOf(Steps steps, float StepRow::* field) { return CappedMean(steps, field); }
+
+std::vector<StepRow> StepTable::EvenSample() const {
+  uint32_t thinning = 0;
+  for (const Column& column : columns) thinning = std::max(thinning, column.digest->thinning);
+  std::vector<StepRow> sample = rows;
+  std::erase_if(sample,
+                [&](const StepRow& row) { return !SurvivesThinning(row.ordinal, thinning); });
+  return sample.size() < kFewestStepsCompared ? rows : sample;
+}
+
 std::vector<float> StepTable::Part(size_t column, float StepSummary::* part, Rows range) const {
   std::vector<float> values(range.size());
   if (const Digest* rank = columns[column].digest) {
@@ -119,7 +130,14 @@ double StepTable::MedianOwn(size_t column, Rows range) const {
 
 double StepTable::SecondsSpanned(Rows range) const {
   const int64_t steps = rows[range.end - 1].ordinal - rows[range.begin].ordinal + 1;
-  return static_cast<double>(steps) * CappedMean(Series(&StepRow::seconds, range));
+  return static_cast<double>(steps) * MeanOf(At(range), &StepRow::seconds);
+}
+
+uint32_t StepTable::UsualPattern(Rows range) const {
+  std::vector<uint32_t> patterns;
+  for (const StepRow& row : At(range)) patterns.push_back(row.pattern);
+  std::ranges::sort(patterns);
+  return patterns[patterns.size() / 2];
 }
 
 Ranks StepTable::RanksOf(const Columns& some) const {
@@ -143,12 +161,13 @@ StepTable TableOf(const Job& job) {
   table.own.resize(table.columns.size() * table.rows.size());
 
   std::vector<uint32_t> counts(table.rows.size());
-  std::vector<uint8_t> saved(table.rows.size());
+  std::vector<uint8_t> is_unfit(table.rows.size());
   for (size_t column = 0; column < table.columns.size(); ++column) {
+    if (column + 1 < table.columns.size()) Prefetch(table.columns[column + 1].digest->summaries);
     const std::span<float> work = table.Own(column);
     ForEachStep(table.rows, *table.columns[column].digest,
                 [&](size_t row, const StepSummary& step) {
-                  saved[row] |= step.has_saved;
+                  is_unfit[row] |= step.is_timed == 0;
                   const float seconds = step.seconds - step.waiting();
                   if (step.is_timed == 0 || !IsValid(seconds) || !IsValid(step.seconds)) return;
                   work[row] = seconds;
@@ -158,8 +177,8 @@ StepTable TableOf(const Job& job) {
   }
   std::vector<size_t> kept;
   for (size_t index = 0; index < table.rows.size(); ++index) {
-    // All ranks wait for one that saves.
-    if (saved[index] != 0 || counts[index] == 0) continue;
+    // All ranks wait for one that saves, and the one that was not timed may have come last.
+    if (is_unfit[index] != 0 || counts[index] == 0) continue;
     kept.push_back(index);
     StepRow& row = table.rows[index];
     if (row.least_wait == kNoWait) row.least_wait = 0;

@@ -31,6 +31,16 @@ struct Rows {
   }
 };
 
+// Each rank's history is far from the last one's, so the hardware cannot see it coming.
+template <class T>
+void Prefetch(const std::vector<T>& items) {
+  constexpr size_t kLine = 64;
+  constexpr size_t kMostBytes = 8 << 10;
+  const auto* bytes = reinterpret_cast<const char*>(items.data());
+  for (size_t at = 0; at < std::min(items.size() * sizeof(T), kMostBytes); at += kLine)
+    __builtin_prefetch(bytes + at, 0, 1);
+}
+
 // One step, in seconds. The plain names are means over ranks.
 struct StepRow {
   int64_t ordinal = 0;
@@ -49,6 +59,11 @@ struct StepRow {
   float most_in_new_phases = 0;
   float explained = 0;  // by stragglers
 };
+
+using Steps = std::span<const StepRow>;
+
+// As CappedMean.
+double MeanOf(Steps steps, float StepRow::* field);
 
 struct Column {
   int32_t rank = 0;
@@ -84,6 +99,9 @@ struct StepTable {
   // sees only what is left.
   std::vector<float> own;
 
+  Steps At(Rows range) const { return range.Of(rows); }
+  // Without the recent ones that thinning will drop, so that no part of the run counts for more.
+  std::vector<StepRow> EvenSample() const;
   Rows all() const { return {0, rows.size()}; }
   std::span<float> Own(size_t column) { return {own.data() + column * rows.size(), rows.size()}; }
   std::span<const float> Own(size_t column) const {
@@ -96,6 +114,7 @@ struct StepTable {
   double MedianOwn(size_t column, Rows range) const;
   // The time from the first of these rows to the last, with the steps that were not kept.
   double SecondsSpanned(Rows range) const;
+  uint32_t UsualPattern(Rows range) const;
   Ranks RanksOf(const Columns& some) const;
 };
 

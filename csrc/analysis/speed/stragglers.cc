@@ -9,6 +9,7 @@
 #include "analysis/speed/laggards.h"
 #include "analysis/speed/places.h"
 #include "analysis/speed/remedies.h"
+#include "analysis/statistics.h"
 #include "analysis/words.h"
 
 namespace stepwatch {
@@ -46,6 +47,25 @@ class Comparison {
   }
   double Excess(float StepSummary::* part) const { return Own(part) - Usual(part); }
 
+  // The time that its extra bytes account for, going by how its own time follows its bytes from
+  // step to step. Nothing if they vary too little to show that.
+  std::optional<double> TimeOfExtraBytes(double excess_seconds) const {
+    const std::vector<float> bytes = table_.Part(column_, &StepSummary::exchanged_bytes, rows_);
+    const std::span<const float> own = rows_.Of(table_.Own(column_));
+    const double usual_bytes = Median(bytes);
+    const double usual_own = table_.MedianOwn(column_, rows_);
+    double squares = 0;
+    double products = 0;
+    for (size_t i = 0; i < bytes.size(); ++i) {
+      if (own[i] == 0 || own[i] > 2 * usual_own) continue;
+      squares += (bytes[i] - usual_bytes) * (bytes[i] - usual_bytes);
+      products += (bytes[i] - usual_bytes) * (own[i] - usual_own);
+    }
+    const double extra = Excess(&StepSummary::exchanged_bytes);
+    if (!(5 * extra * MedianSigma(own) / std::sqrt(squares) < excess_seconds)) return std::nullopt;
+    return extra * products / squares;
+  }
+
   void Locate(Finding& finding) const {
     const Digest& rank = *table_.columns[column_].digest;
     const Period period = IsOngoing(table_, rows_) ? Period::kRecent : Period::kWholeRun;
@@ -66,10 +86,11 @@ class Comparison {
 
 // A rank that is sent more work is no straggler.
 bool BlameRouting(const StepTable& table, const Laggard& laggard, const Comparison& comparison,
-                  Finding& finding) {
+                  double excess, Finding& finding) {
   const double extra = comparison.Excess(&StepSummary::exchanged_bytes) /
                        comparison.Usual(&StepSummary::exchanged_bytes);
   if (!laggard.has_peers || !(kWorkPerExtraByte * extra >= laggard.stretch.slowdown)) return false;
+  if (2 * comparison.TimeOfExtraBytes(excess).value_or(excess) < excess) return false;
   finding.busiest = std::exchange(finding.ranks, {});
   finding.kind = "imbalance";
   finding.cause = "experts";
@@ -81,13 +102,13 @@ bool BlameRouting(const StepTable& table, const Laggard& laggard, const Comparis
       absl::StrFormat("it sends %.0f%% more bytes with all_to_all", 100 * extra));
   finding.advice =
       "balance the routing (an auxiliary loss, a capacity factor) or move the busy experts apart; "
-      "the machine is not at fault.";
+      "suspect the machine only if it stays slow after that.";
   return true;
 }
 
 void NameCause(StepTable& table, const Laggard& laggard, double excess, Finding& finding) {
   const Comparison comparison(table, laggard);
-  if (BlameRouting(table, laggard, comparison, finding)) return;
+  if (BlameRouting(table, laggard, comparison, excess, finding)) return;
   for (const Cause& cause : kCauses) {
     const double more = comparison.Excess(cause.of_rank);
     if (!(more > cause.least_share * excess)) continue;
@@ -143,9 +164,10 @@ Finding Describe(StepTable& table, const Laggard& laggard) {
           ? absl::StrFormat(
                 "z-score %.1f; own time has a CV of %.1f%% among the %d ranks of role \"%s\"",
                 z_score, 100 * cv, role.columns.size(), role.name)
-          : absl::StrFormat("z-score %.1f; no other rank has its role, and the others did not slow "
-                            "down with it",
-                            z_score)};
+          : absl::StrFormat(
+                "z-score %.1f; no rank on another host has its role, and the others did not slow "
+                "down with it",
+                z_score)};
   const double past = table.MedianOwn(column, {0, rows.begin});
   if (laggard.has_peers && rows.begin >= kFewestStepsCompared && past > 0) {
     finding.evidence.push_back(
@@ -205,8 +227,7 @@ void CureAndCost(StepTable& table, const std::vector<Laggard>& laggards,
     }
     Scale(table, laggards[i], true);
     // Ranks that never wait for each other have steps of their own lengths.
-    const double seconds =
-        std::max(CappedMean(savings), CappedMean(table.Series(&StepRow::seconds, rows)));
+    const double seconds = std::max(CappedMean(savings), MeanOf(table.At(rows), &StepRow::seconds));
     for (size_t row = 0; row < rows.size(); ++row) savings[row] -= cured[rows.begin + row];
     findings[i].cost = CappedMean(savings) / seconds;
   }

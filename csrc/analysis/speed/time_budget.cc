@@ -80,9 +80,9 @@ std::optional<TimeBudget> SplitWallTime(const Job& job, const Verdict& verdict) 
     if (stalls.first_step_ns != 0)
       longest_last_save = std::max(longest_last_save, Seconds(stalls.pending_ns));
     quiet = std::min(quiet, Seconds(QuietNs(*rank)));
-    if (totals.timed > 0) {
-      time.data += (stepping - saves) * totals.data / totals.timed;
-      time.waiting += (stepping - saves) * totals.waiting / totals.timed;
+    if (totals.sum.seconds > 0) {
+      time.data += (stepping - saves) * totals.sum.data / totals.sum.seconds;
+      time.waiting += (stepping - saves) * totals.sum.waiting / totals.sum.seconds;
     }
   }
   if (ranks == 0) return std::nullopt;

@@ -2,13 +2,21 @@
 // one with the shortest duration came last, and its duration is the transfer's.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "analysis/speed/step_table.h"
 
 namespace stepwatch {
+
+// A slow transfer, beside what it should take.
+struct SlowTransfer {
+  Transfer usual;
+  Transfer slow;
+};
 
 class Transfers {
  public:
@@ -18,38 +26,48 @@ class Transfers {
   std::vector<Transfer> Summarise() const;
   // In one step. It is below what the last rank to come spends in collectives only where the
   // ranks take turns at being late.
-  double ExposedSeconds(Rows rows) const;
-  // The one that holds these steps up most, and the one that has slowed most between them.
-  std::optional<Transfer> Heaviest(Rows rows) const;
-  std::optional<std::pair<Transfer, Transfer>> MostSlowed(Rows before, Rows after) const;
+  double ExposedSeconds(Steps steps) const;
+  // The one that holds these steps up most.
+  std::optional<Transfer> Heaviest(Steps steps) const;
+  std::optional<SlowTransfer> MostSlowed(Steps before, Steps after) const;
+  // The one that is furthest behind the same collectives in other groups of the same shape.
+  std::optional<SlowTransfer> SlowestAmongItsLike(Steps steps) const;
 
  private:
   struct Shared {
-    Timing least;  // `bytes` and `mean_seconds` are sums until all members are in
-    float mean_seconds = 0;
+    Timing least;       // its bytes are summed over the members
+    float seconds = 0;  // likewise
     uint32_t holders = 0;
   };
   struct Kind {
     const Group* group = nullptr;
     const TimingLog* log = nullptr;  // of its first member
-    std::vector<Shared> timings;
+    int64_t members = 0;
+    std::span<Shared> timings;
   };
+  using Timings = std::span<const Shared>;
 
   static void Merge(Kind& kind, const TimingLog& log);
-  // Of its timings within the rows; of all of them, if it ran then and the sample has none.
-  std::span<const Shared> Within(const Kind& kind, Rows rows) const;
-  static double Exposed(const Kind& kind, std::span<const Shared> timings);
-  static Transfer Summarise(const Kind& kind, std::span<const Shared> timings);
+  // All of them, if it ran during those steps and the sample has none from then.
+  static Timings Within(const Kind& kind, Steps steps);
+  static double Exposed(const Kind& kind, Timings timings);
+  static Transfer Summarise(const Kind& kind, Timings timings);
+  // For each kind.
+  const std::vector<float>& Exposed(Steps steps) const;
 
-  const StepTable& table_;
   std::vector<Kind> kinds_;
+  std::vector<std::vector<Shared>> storage_;
+  // The kinds that each rank takes part in, rank after rank.
+  std::vector<uint32_t> memberships_;
+  std::vector<size_t> membership_ends_;
   bool is_complete_;
+  mutable std::map<std::pair<int64_t, int64_t>, std::vector<float>> exposed_;
 };
 
 // "all_reduce of 25 MB in group dp"
 std::string Describe(const Transfer& transfer);
 // "12 ms (bus bandwidth 3.1 GB/s)"
 std::string DescribeSpeed(const Transfer& transfer);
-std::string DescribeFall(const Transfer& before, const Transfer& after);
+std::string DescribeFall(const Transfer& usual, const Transfer& slow);
 
 }  // namespace stepwatch

@@ -40,6 +40,13 @@ def install() -> None:
     torch.cuda._lazy_call(_on_cuda_initialized)
     mark_waits_of(torch.cuda.Stream)
 
+    @wrap(torch.autograd, "_engine_run_backward")
+    def run_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """DDP's last bucket would otherwise seem to last until the next recorded call."""
+        result = original(*args, **kwargs)
+        _core.end_backward()
+        return result
+
     @wrap(torch.cuda.CUDAGraph, "replay")
     def replay(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

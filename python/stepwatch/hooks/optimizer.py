@@ -40,12 +40,6 @@ class Rounds:
 _rounds = Rounds()
 
 
-def _before_step(optimizer: object, args: object, kwargs: object) -> None:
-    """On a device, DDP's last bucket would otherwise seem to last through the optimizer."""
-    if not marks.state.is_compiling():
-        _core.begin_optimizer_step()
-
-
 def _after_step(optimizer: object, args: object, kwargs: object) -> None:
     if marks.state.is_compiling():
         return
@@ -59,8 +53,7 @@ def _after_step(optimizer: object, args: object, kwargs: object) -> None:
 def install() -> None:
     # torch.optim deletes the attribute that would name this module.
     module = importlib.import_module("torch.optim.optimizer")
-    module.register_optimizer_step_pre_hook(_before_step)
     module.register_optimizer_step_post_hook(_after_step)
-    compiler.keep_eager(_before_step, _after_step)
+    compiler.keep_eager(_after_step)
     # The frame that calls the hooks; the update itself is compiled as before.
     compiler.keep_eager(module.Optimizer.profile_hook_step(_after_step), callees_too=False)

@@ -283,5 +283,17 @@ TEST(Recovery, AFailureThatTheScriptGetsOverLeavesNoFinding) {
   EXPECT_EQ(Gist(job.Judge()), "");
 }
 
+TEST(Hangs, AJobThatHasFinishedIsGivenTimeToExit) {
+  SimulatedJob job(2);
+  job.limits.hang_timeout_ns = 3 * kSecond;
+  job.Train(5);
+  job[0].Finish();
+  job[1].Emit({.kind = EventKind::kLeft});
+  const Verdict exiting = job.JudgeAfter(20);
+  EXPECT_EQ(Gist(exiting), "");
+  EXPECT_FALSE(exiting.end);
+  EXPECT_EQ(job.JudgeAfter(20).end, Teardown::Reason::kHangTimeout);
+}
+
 }  // namespace
 }  // namespace stepwatch

@@ -178,5 +178,17 @@ TEST(History, StaysBoundedAndKeepsTheSameStepsOnAllRanks) {
   EXPECT_LE(job[0].Observe().groups[0].operations.size(), 64);
 }
 
+TEST(OwnTime, AStepWithMoreOperationsThanAreKeptIsNotTimed) {
+  for (const int operations : {20'000, 70'000}) {
+    SimulatedRank rank(0, 1, 0);
+    rank.EndStep();
+    for (int i = 0; i < operations; ++i) rank.Run({}, kMillisecond);
+    rank.EndStep();
+    const StepSummary& step = rank.Observe().summaries.at(0);
+    EXPECT_EQ(step.is_timed, operations == 20'000);
+    EXPECT_NEAR(step.collective_wait, step.is_timed * 20, 0.1);
+  }
+}
+
 }  // namespace
 }  // namespace stepwatch

@@ -200,5 +200,36 @@ TEST(Baseline, AddsNothingThatAStragglerExplains) {
   EXPECT_EQ(Gist(Against(trial, true)), "straggler/compute[1]");
 }
 
+TEST(Baseline, APassingStragglerDoesNotHideARegression) {
+  const Trial trial{.steps = 1000, .body = [](Script& script, bool faulty) {
+                      const bool drags = faulty && script.rank == 1 && script.step / 50 == 5;
+                      script.Compute((faulty ? 260 : 200) * (drags ? 1.5 : 1) * Jitter(script));
+                      script.Meet();
+                    }};
+  EXPECT_EQ(Gist(Against(trial, true)), "straggler/compute[1]; slowdown/compute[]");
+}
+
+TEST(Communication, ASlowLinkInOneGroupIsNamedAndIsNoImbalance) {
+  for (const int onset : {0, 100}) {
+    const Finding finding = Trial{
+        .ranks = 8, .onset = onset, .body = [](Script& script, bool faulty) {
+          for (int layer = 0; layer < 4; ++layer) {
+            script.Compute(50 * Jitter(script));
+            script.Meet({.group = kPair, .bytes = 1 << 20},
+                        faulty && script.rank / 2 == 2 ? 20 : 5);
+          }
+          script.Meet({.group = kEveryOther});
+        }}.Expect("comm_bound/link[]");
+    EXPECT_THAT(finding.suspects, testing::ElementsAre(4, 5));
+  }
+}
+
+TEST(Slowdowns, SeveralSchedulesTogetherAreNoSpikes) {
+  const Trial trial = AllAt(1000, [](int step) {
+    return step % 50 == 0 || step % 78 == 0 || step % 391 == 0 ? 500 : 50;
+  });
+  EXPECT_EQ(Gist(trial.Run(true).verdict), "");
+}
+
 }  // namespace
 }  // namespace stepwatch

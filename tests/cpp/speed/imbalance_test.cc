@@ -127,5 +127,36 @@ TEST(Imbalance, ThatBeginsInMidRunIsDatedAndIsNoSlowdownAsWell) {
       .Expect("imbalance/pauses[]");
 }
 
+TEST(Imbalance, AFewMoreTokensDoNotExcuseASlowMachine) {
+  const Trial trial{.body = [](Script& script, bool) {
+    const double load = Jitter(script, 0.1, 1) * (script.rank == 2 ? 1.2 : 1);
+    script.Compute(42 * Jitter(script) * (script.rank == 2 ? 1.18 : 1));
+    script.Meet({.op = Op::kAllToAll, .bytes = 1'000'000}, 1);
+    script.Compute(8 * load);
+    script.Meet({.op = Op::kAllToAll, .bytes = std::llround(1e6 * load), .line = 11}, 1);
+  }};
+  EXPECT_EQ(Gist(trial.Run(true).verdict), "straggler/compute[2]");
+}
+
+TEST(Imbalance, PausesOfOneNodeAreNotSaidToRotate) {
+  const Finding finding = Trial{
+      .ranks = 12, .ranks_a_host = 4, .body = [](Script& script, bool faulty) {
+        script.Compute((faulty && script.rank / 4 == 1 && script.step % 4 == 0 ? 100 : 50) *
+                       Jitter(script));
+        script.Meet();
+      }}.Expect("imbalance/occasional[]");
+  EXPECT_THAT(finding.summary, HasSubstr("ranks 4-7 (n1)"));
+}
+
+TEST(Imbalance, ALoaderIsNotTakenOutTwiceInALongRun) {
+  Trial{.steps = 400,
+        .body =
+            [](Script& script, bool faulty) {
+              if (script.rank % 2 == 0) script.Load(faulty ? 40 : 0);
+              RunPipeline(script, 2, 10);
+            }}
+      .Expect("slowdown/data[]");
+}
+
 }  // namespace
 }  // namespace stepwatch

@@ -139,5 +139,110 @@ TEST(Stragglers, OneFastRankAmongThreeMakesNoStragglersOfTheOthers) {
   EXPECT_THAT(Gist(trial.Run(true).verdict), testing::Not(HasSubstr("straggler")));
 }
 
+TEST(Stragglers, MoreWorkThatDoesNotScaleAlikeInAllStagesBlamesNone) {
+  for (const bool by_count : {true, false}) {
+    const Trial trial{.onset = 60, .body = [&](Script& script, bool more) {
+                        RunPipeline(script, 4, more && !by_count ? 40 : 10,
+                                    more && by_count ? 16 : 4);
+                        script.Compute(script.rank % 3 == 0 ? 30 : 5);
+                      }};
+    const Trial::Outcome outcome = trial.Run(true);
+    EXPECT_THAT(Gist(outcome.verdict), testing::Not(HasSubstr("straggler")));
+  }
+}
+
+TEST(Stragglers, ANodeThatHoldsAWholeStageIsHeldAgainstItsOwnPast) {
+  Trial{.ranks_a_host = 2,
+        .onset = 60,
+        .body =
+            [](Script& script, bool faulty) {
+              const bool is_last = script.rank >= 2;
+              script.OneForwardOneBackward(is_last ? script.rank - 2 : -1,
+                                           is_last ? -1 : script.rank + 2, !is_last, 8,
+                                           10 * Pace(script, faulty && is_last));
+              script.Meet({.group = kPair});
+            }}
+      .Expect("straggler/compute[2,3]");
+}
+
+TEST(Stragglers, OneRankOfEachGroupThatLoadsOrWorksForItIsNone) {
+  const auto with = [](const std::function<void(Script&, double)>& extra, int32_t slow_rank = -1) {
+    return Trial{.ranks = 8, .ranks_a_host = 4, .body = [=](Script& script, bool faulty) {
+                   if (faulty && script.rank % 2 == 0) extra(script, 20);
+                   script.Meet({.op = Op::kBroadcast, .group = kPair});
+                   script.Compute(50 * Pace(script, script.rank == slow_rank));
+                   script.Meet();
+                 }};
+  };
+  with(&Script::Load).Expect("slowdown/data[]");
+  EXPECT_EQ(Gist(with(&Script::Compute).Run(true).verdict), "imbalance/stage[]");
+  EXPECT_EQ(Gist(with(&Script::Compute, 4).Run(true).verdict),
+            "straggler/compute[4]; imbalance/stage[]");
+}
+
+TEST(Stragglers, ARankThatHasCountedFewerStepsIsNotComparedWithEarlierOnes) {
+  SimulatedJob job(4);
+  for (int32_t number = 0; number < 4; ++number) {
+    for (int step = 0; step < 500; ++step) {
+      job[number].now_ns += (step < 400 ? 200 : 240) * kMillisecond;
+      job[number].Run();
+      if (number != 3 || step >= 400 || step % 100 < 85) job[number].EndStep();
+    }
+  }
+  EXPECT_THAT(Gist(job.Judge()), testing::Not(HasSubstr("straggler")));
+}
+
+TEST(Stragglers, PiecesOfPipelinesOnOneNodeAreNotTakenForEachOther) {
+  SimulatedTraining training(18);
+  training.Run(60,
+               [](Script& script) { RunPipeline(script, 6, script.rank % 6 == 2 ? 11.5 : 10); });
+  Job job = training.job.Observe();
+  for (int32_t rank = 0; rank < job.size(); ++rank) {
+    if (rank / 8 != 1) job.by_rank[rank] = nullptr;
+  }
+  EXPECT_THAT(Gist(Judge(job, Scope::kPresent)), testing::Not(HasSubstr("straggler")));
+}
+
+TEST(Stragglers, AOneOffMessageLeavesTheRolesAlone) {
+  Trial{.ranks = 8,
+        .body =
+            [](Script& script, bool faulty) {
+              for (int32_t rank = 1; rank < 8 && script.step == 5; ++rank) {
+                if (script.rank == 0) script.Receive(rank);
+                if (script.rank == rank) script.Send(0);
+              }
+              RunPipeline(script, 2, faulty && script.rank == 5 ? 13 : 10);
+            }}
+      .Expect("straggler/compute[5]");
+}
+
+TEST(Stragglers, StepsThatOnlySomeRanksTimedAreLeftOut) {
+  SimulatedTraining training(4);
+  training.Run(300, [](Script& script) {
+    script.Compute(50 * Jitter(script));
+    script.Collect(script.rank == 1 ? 15 : 0);
+    script.Meet();
+  });
+  Job job = training.job.Observe();
+  Digest sampled = *job.by_rank[1];
+  for (StepSummary& step : sampled.summaries) {
+    step.is_timed = Mix(step.number) % 4 == 0;
+    if (step.is_timed == 0) step.gc = step.collective_wait = 0;
+  }
+  job.by_rank[1] = &sampled;
+  const Verdict verdict = Judge(job, Scope::kWholeRun);
+  ASSERT_EQ(Gist(verdict), "straggler/gc[1]");
+  EXPECT_NEAR(*verdict.findings[0].cost, 15 / 65.0, 0.02);
+}
+
+TEST(Stragglers, NoRankIsInTwoFindings) {
+  const Trial trial{
+      .ranks = 8, .ranks_a_host = 2, .body = [](Script& script, bool) {
+        script.Compute(50 * Pace(script, script.rank / 2 == 1, script.rank == 2 ? 0.4 : 0.1));
+        script.Meet();
+      }};
+  EXPECT_EQ(Gist(trial.Run(true).verdict), "straggler/compute[2]; straggler/compute[3]");
+}
+
 }  // namespace
 }  // namespace stepwatch

@@ -62,5 +62,33 @@ TEST(WallTime, ARunWithNoStepsHasNoVerdictOnSpeed) {
   EXPECT_THAT(verdict.notes, testing::Contains(testing::HasSubstr("Not enough data")));
 }
 
+TEST(WallTime, AStallCountsOnceWhetherOrNotItsStepWasTimed) {
+  for (const int stalled_step : {200, 201}) {
+    SimulatedJob job(2);
+    for (SimulatedRank& rank : job) {
+      for (int step = 0; step <= 400; ++step) {
+        rank.now_ns += kSecond;
+        const SimulatedRank::Ref op = rank.Enter({.flags = kOnDevice});
+        for (const EventKind kind : {EventKind::kReached, EventKind::kFinished}) {
+          rank.Emit({.value = step % 4 == 0 ? rank.now_ns : 0,
+                     .seq = op.id,
+                     .group = op.group,
+                     .kind = kind});
+          if (step == stalled_step && kind == EventKind::kReached) rank.now_ns += 400 * kSecond;
+        }
+        rank.EndStep();
+      }
+    }
+    EXPECT_NEAR(job.Judge().time->compute, 400, 30) << stalled_step;
+  }
+}
+
+TEST(WallTime, TheMeanStepDoesNotFavourTheRecentOnes) {
+  SimulatedTraining training(1);
+  const double mean = training.Run(
+      20'000, [](Script& script) { script.Compute(script.step < 19'000 ? 100 : 200); });
+  EXPECT_NEAR(training.job.Judge().profile->step.seconds, mean, 0.002);
+}
+
 }  // namespace
 }  // namespace stepwatch
