@@ -37,45 +37,65 @@ void DigestStepOf100Collectives(benchmark::State& state) {
 }
 BENCHMARK(DigestStepOf100Collectives)->Unit(benchmark::kMicrosecond);
 
-void JudgeHangAfter100Steps(benchmark::State& state) {
-  const auto size = static_cast<int32_t>(state.range(0));
-  SimulatedJob simulated(size);
-  simulated.Train(100);
-  for (int32_t rank = 1; rank < size; ++rank) simulated[rank].Enter();
-  simulated.Pass(60 * kSecond);
-  const Job job = simulated.Observe();
+// Through their bytes, as the reader gets them, and not strewn over the simulation's heap.
+template <class Simulate>
+void TimeJudging(benchmark::State& state, Simulate simulate) {
+  std::string bytes;
+  simulate([&](SimulatedJob& job) {
+    for (SimulatedRank& rank : job) Encoder(bytes).Put(rank.Observe());
+  });
+  std::deque<Digest> digests;
+  std::vector<const Digest*> pointers;
+  for (Decoder decoder(bytes); !decoder.done();)
+    pointers.push_back(&digests.emplace_back(decoder.Read<Digest>()));
+  const Job job = JobOf(pointers, {});
+  state.SetLabel(Gist(Judge(job, Scope::kWholeRun)));
   for ([[maybe_unused]] const auto _ : state) {
     benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
   }
 }
-BENCHMARK(JudgeHangAfter100Steps)->Arg(8)->Arg(1024)->Arg(16384)->Unit(benchmark::kMillisecond);
+
+void JudgeHangAfter100Steps(benchmark::State& state) {
+  TimeJudging(state, [size = static_cast<int32_t>(state.range(0))](auto record) {
+    SimulatedJob simulated(size);
+    for (SimulatedRank& rank : simulated) rank.Run({.op = Op::kJoin});
+    simulated.Train(100);
+    for (int32_t rank = 1; rank < size; ++rank) simulated[rank].Enter();
+    simulated.Pass(60 * kSecond);
+    record(simulated);
+  });
+}
+BENCHMARK(JudgeHangAfter100Steps)
+    ->Arg(8)
+    ->Arg(1024)
+    ->Arg(16384)
+    ->Iterations(20)
+    ->Unit(benchmark::kMillisecond);
 
 // Tensor parallel in pairs and data parallel across them, with one rank a fifth slower.
 void JudgeSpeedAfter100Steps(benchmark::State& state) {
   const auto size = static_cast<int32_t>(state.range(0));
   std::mt19937 random(1);
   std::lognormal_distribution<double> noise(0, static_cast<double>(state.range(1)) / 100);
-  SimulatedTraining training(size, 8);
-  const uint32_t pair = training.Split("tp", [](int32_t rank) { return rank / 2; });
-  for (SimulatedRank& rank : training.job) {
-    for (const uint32_t group : {kWorld, pair}) rank.Run({.op = Op::kJoin, .group = group});
-  }
-  training.Run(101, [&](Script& script) {
-    script.Load(1);
-    script.Compute((script.rank == 5 ? 120 : 100) * noise(random));
-    script.Meet({.group = pair, .bytes = 1 << 20}, 1);
-    script.Meet({.bytes = 1 << 24, .line = 11}, 5);
+  TimeJudging(state, [&](auto record) {
+    SimulatedTraining training(size, 8);
+    const uint32_t pair = training.Split("tp", [](int32_t rank) { return rank / 2; });
+    for (SimulatedRank& rank : training.job) {
+      for (const uint32_t group : {kWorld, pair}) rank.Run({.op = Op::kJoin, .group = group});
+    }
+    training.Run(101, [&](Script& script) {
+      script.Load(1);
+      script.Compute((script.rank == 5 ? 120 : 100) * noise(random));
+      script.Meet({.group = pair, .bytes = 1 << 20}, 1);
+      script.Meet({.bytes = 1 << 24, .line = 11}, 5);
+    });
+    record(training.job);
   });
-  const Job job = training.job.Observe();
-  state.SetLabel(Gist(Judge(job, Scope::kWholeRun)));
-  for ([[maybe_unused]] const auto _ : state) {
-    benchmark::DoNotOptimize(Judge(job, Scope::kWholeRun));
-  }
 }
 BENCHMARK(JudgeSpeedAfter100Steps)
     ->ArgNames({"ranks", "noise_percent"})
     ->ArgsProduct({{8, 1024, 16384}, {1, 15}})
-    ->MinTime(1)
+    ->Iterations(20)
     ->Unit(benchmark::kMillisecond);
 
 }  // namespace

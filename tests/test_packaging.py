@@ -69,7 +69,7 @@ def test_a_wheel_reads_without_torch_and_after_setup_needs_no_compiler_or_write_
     run(image / "venv/bin/pip", "install", *image.glob("wheel/*.whl"))
     stepwatch = image / "venv/bin/stepwatch"
     report = subprocess.run([stepwatch, "report", TESTS / "records/version-1"], capture_output=True)
-    assert (report.returncode, report.stdout[:14]) == (1, b"HANG at step 5")
+    assert (report.returncode, report.stdout[:15]) == (1, b"HANG at step 20")
     assert b"pip install torch" in subprocess.run([stepwatch, "setup"], capture_output=True).stderr
 
     lend_torch(image)

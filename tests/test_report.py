@@ -110,9 +110,12 @@ def test_a_record_of_format_version_1_opens_whole():
     assert (finding.kind, finding.ranks, finding.step, finding.cause) == (
         "rank_stalled",
         [1],
-        5,
+        20,
         "sleep",
     )
     assert finding.location.function == "<module>"
-    assert [(rank.steps, rank.collectives) for rank in old.ranks] == [(6, 7), (5, 6)]
+    assert [(rank.steps, rank.collectives) for rank in old.ranks] == [(20, 21), (20, 20)]
+    assert [step.step for step in old.steps(1)] == list(range(1, 20))
+    assert [(transfer.bytes, transfer.samples) for transfer in old.transfers] == [(16, 19)]
+    assert old.throughput.tokens_per_second == pytest.approx(1000 / old.step.seconds)
     assert not any("corrupt" in note or "truncated" in note for note in old.notes)

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "analysis/mismatches.h"
 #include "analysis/wait_graph.h"
@@ -46,16 +47,33 @@ bool Agree(const Arrivals& arrivals, Field field) {
   });
 }
 
-// For each group, its members, each at its latest comparable collective.
+// The keys of all groups but those whose members' histories are whole and end alike.
+absl::flat_hash_set<uint64_t> GroupsInDoubt(const Job& job) {
+  absl::flat_hash_map<uint64_t, uint32_t> hashes;
+  absl::flat_hash_set<uint64_t> in_doubt;
+  for (const Digest* rank : job.by_rank) {
+    if (rank == nullptr) continue;
+    for (const GroupState& group : rank->groups) {
+      const uint32_t first = hashes.try_emplace(group.group.key, group.sizes_hash).first->second;
+      if (first == 0 || first != group.sizes_hash) in_doubt.insert(group.group.key);
+    }
+  }
+  return in_doubt;
+}
+
+// For each group in doubt, its members, each at its latest comparable collective.
 std::map<uint64_t, Arrivals> MembersByGroup(const Job& job) {
+  const absl::flat_hash_set<uint64_t> in_doubt = GroupsInDoubt(job);
+  if (in_doubt.empty()) return {};
   std::map<uint64_t, Arrivals> groups;
   std::vector<uint64_t> ambiguous;
   absl::flat_hash_map<uint64_t, const Digest*> last_holder;
   for (const Digest* rank : job.by_rank) {
     if (rank == nullptr) continue;
     for (const GroupState& group : rank->groups) {
-      // A name can be used again once its group is destroyed.
       const uint64_t key = group.group.key;
+      if (!in_doubt.contains(key)) continue;
+      // A name can be used again once its group is destroyed.
       if (std::exchange(last_holder[key], rank) == rank) ambiguous.push_back(key);
       const auto latest =
           std::find_if(group.operations.rbegin(), group.operations.rend(), IsComparable);

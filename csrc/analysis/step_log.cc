@@ -12,6 +12,9 @@ namespace {
 
 constexpr size_t kRecentSteps = 1024;
 constexpr size_t kRecentTimings = 64;
+// Every rank's timings are read in each pass, so a large job keeps fewer.
+constexpr int32_t kLargeJob = 1024;
+constexpr size_t kRecentTimingsInALargeJob = 16;
 constexpr size_t kMostStretches = 64;
 constexpr float kStepsAveraged = 24;
 constexpr double kUsualStepsInAStall = 3;
@@ -101,7 +104,9 @@ void LogCollective(Digest& digest, const TimedCollective& collective, int64_t or
   ++log->count;
   log->timings.push_back(collective.timing);
   log->timings.back().ordinal = static_cast<uint32_t>(ordinal);
-  Thin(log->timings, log->thinning, kRecentTimings, &Timing::seq);
+  const bool is_large = digest.identity.world_size > kLargeJob;
+  Thin(log->timings, log->thinning, is_large ? kRecentTimingsInALargeJob : kRecentTimings,
+       &Timing::seq);
 }
 
 }  // namespace

@@ -176,11 +176,12 @@ std::optional<SlowStretch> Peers::LatestSlowStretch() {
   // Running sums rule out nearly all windows at a glance.
   const auto cap = static_cast<float>(2 * demands_.threshold + 3 * noise_.sigma);
   const auto clearly = static_cast<float>(0.75 * demands_.threshold);
+  float sum = 0;
+  int32_t lead = 0;
   for (size_t step = 0; step < steps_; ++step) {
     const float excess = excess_[step];
-    sums_[step + 1] =
-        sums_[step] + (std::isnan(excess) ? cap : std::min(std::max(excess, -cap), cap));
-    leads_[step + 1] = leads_[step] + (excess >= clearly) - (excess < clearly);
+    sums_[step + 1] = sum += std::max(-cap, std::min(cap, excess));  // which takes NaN for the cap
+    leads_[step + 1] = lead += (excess >= clearly) - (excess < clearly);
   }
   std::vector<std::pair<Rows, double>> slow;
   for (const size_t wanted : kWindows) {

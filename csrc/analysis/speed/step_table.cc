@@ -163,10 +163,13 @@ StepTable TableOf(const Job& job) {
   std::vector<uint32_t> counts(table.rows.size());
   std::vector<uint8_t> is_unfit(table.rows.size());
   for (size_t column = 0; column < table.columns.size(); ++column) {
-    if (column + 1 < table.columns.size()) Prefetch(table.columns[column + 1].digest->summaries);
+    // The pass is bound by memory, and the hardware cannot see the next rank's history coming.
+    const std::vector<StepSummary>& next =
+        table.columns[(column + 1) % table.columns.size()].digest->summaries;
     const std::span<float> work = table.Own(column);
     ForEachStep(table.rows, *table.columns[column].digest,
                 [&](size_t row, const StepSummary& step) {
+                  __builtin_prefetch(&next[std::min(row, next.size() - 1)]);
                   is_unfit[row] |= step.is_timed == 0;
                   const float seconds = step.seconds - step.waiting();
                   if (step.is_timed == 0 || !IsValid(seconds) || !IsValid(step.seconds)) return;

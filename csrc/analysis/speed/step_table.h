@@ -31,16 +31,6 @@ struct Rows {
   }
 };
 
-// Each rank's history is far from the last one's, so the hardware cannot see it coming.
-template <class T>
-void Prefetch(const std::vector<T>& items) {
-  constexpr size_t kLine = 64;
-  constexpr size_t kMostBytes = 8 << 10;
-  const auto* bytes = reinterpret_cast<const char*>(items.data());
-  for (size_t at = 0; at < std::min(items.size() * sizeof(T), kMostBytes); at += kLine)
-    __builtin_prefetch(bytes + at, 0, 1);
-}
-
 // One step, in seconds. The plain names are means over ranks.
 struct StepRow {
   int64_t ordinal = 0;

@@ -44,26 +44,23 @@ std::pair<double, double> Factors(Op op, double members) {
 Transfers::Transfers(const StepTable& table) : is_complete_(table.sees_all_ranks) {
   if (table.job == nullptr) return;
   absl::flat_hash_map<std::tuple<uint64_t, Op, uint8_t>, uint32_t> indices;
-  for (size_t column = 0; column < table.columns.size(); ++column) {
-    const Digest& rank = *table.columns[column].digest;
-    for (const TimingLog& log :
-         table.columns[std::min(column + 1, table.columns.size() - 1)].digest->timing_logs) {
-      Prefetch(log.timings);
-    }
+  for (const Column& column : table.columns) {
+    const Digest& rank = *column.digest;
+
     is_complete_ &= rank.timing_logs.size() < kMostTimingLogs;
     for (const TimingLog& log : rank.timing_logs) {
       const GroupState* state = ById(rank.groups, log.group);
-      const int64_t members = state != nullptr ? state->group.members.size() : 0;
-      is_complete_ &= members > 0;
-      if (members < 2) continue;
+      is_complete_ &= state != nullptr;
+      if (state == nullptr) continue;
       const auto [entry, is_new] =
           indices.try_emplace({state->group.key, log.op, log.size_class}, kinds_.size());
       memberships_.push_back(entry->second);
       if (is_new) {
-        std::vector<Shared>& timings = storage_.emplace_back();
-        timings.reserve(log.timings.size());
-        for (const Timing& timing : log.timings) timings.push_back({timing, timing.seconds, 1});
-        kinds_.push_back({&state->group, &log, members, timings});
+        std::vector<Shared>& timings = storage_.emplace_back(log.timings.size());
+        std::ranges::transform(log.timings, timings.begin(), [](const Timing& timing) {
+          return Shared{timing, timing.seconds, 1};
+        });
+        kinds_.push_back({&state->group, &log, state->group.members.size(), timings});
       } else {
         Merge(kinds_[entry->second], log);
       }
@@ -71,6 +68,10 @@ Transfers::Transfers(const StepTable& table) : is_complete_(table.sees_all_ranks
     membership_ends_.push_back(memberships_.size());
   }
   for (Kind& kind : kinds_) {
+    if (kind.members == 1) {  // nothing is transferred
+      kind.timings = {};
+      continue;
+    }
     const auto partial = std::ranges::remove_if(
         kind.timings, [&](const Shared& shared) { return shared.holders != kind.members; });
     kind.timings = kind.timings.first(kind.timings.size() - partial.size());
@@ -217,7 +218,7 @@ std::optional<SlowTransfer> Transfers::SlowestAmongItsLike(Steps steps) const {
   absl::flat_hash_map<std::tuple<Op, uint8_t, int64_t, int32_t>, std::vector<size_t>> families;
   for (size_t index = 0; index < kinds_.size(); ++index) {
     const Kind& kind = kinds_[index];
-    if (kind.log->op == Op::kAllToAll || kind.timings.size() < kFewestStepsOfAState) continue;
+    if (kind.log->op == Op::kAllToAll || kind.timings.size() < kFewestStepsCompared) continue;
     families[{kind.log->op, kind.log->size_class, kind.members, kind.group->members.runs[0].stride}]
         .push_back(index);
   }
