@@ -29,10 +29,10 @@ def uneven_lengths(job: Job) -> None:
 @drill(_KIND, cause="gc")
 def rotating_collections(job: Job) -> None:
     """Without the fault, all ranks collect in the same step."""
-    for step in job.steps(60):
-        job.compute(0.8)
-        if step % job.world_size == (job.rank if job.suffers() else 0):
-            collect_garbage(job, 0.5)
+    for step in job.steps(72):
+        job.compute(0.9)
+        if step % (3 * job.world_size) == (3 * job.rank if job.suffers() else 0):
+            collect_garbage(job, 0.65)
         dist.all_reduce(job.ones(4))
 
 
