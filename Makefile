@@ -25,7 +25,7 @@ test: check
 
 check: install
 	$(BUILD)/stepwatch_tests --gtest_brief=1
-	pytest -n 2 --dist loadscope
+	pytest -n 2 --dist loadgroup
 
 soak: install
 	pytest -n 2 -m soak

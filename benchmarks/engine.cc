@@ -46,8 +46,9 @@ void TimeJudging(benchmark::State& state, Simulate simulate) {
   });
   std::deque<Digest> digests;
   std::vector<const Digest*> pointers;
-  for (Decoder decoder(bytes); !decoder.done();)
+  for (Decoder decoder(bytes); !decoder.done();) {
     pointers.push_back(&digests.emplace_back(decoder.Read<Digest>()));
+  }
   const Job job = JobOf(pointers, {});
   state.SetLabel(Gist(Judge(job, Scope::kWholeRun)));
   for ([[maybe_unused]] const auto _ : state) {

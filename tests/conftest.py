@@ -8,6 +8,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A module's tests may share a job, so they stay on one worker. The drills are too many."""
+    for item in items:
+        if item.path.name != "test_drills.py":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def _no_inherited_options(monkeypatch):
     for name in [name for name in os.environ if name.startswith("STEPWATCH_")]:

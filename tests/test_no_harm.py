@@ -78,7 +78,7 @@ def test_training_outlives_its_monitor(job):
 
 
 def test_a_rank_that_cannot_record_is_not_taken_for_a_stuck_one(job):
-    sabotage = "from stepwatch import _core; del _core.create_memory_file"
+    sabotage = "from stepwatch import _core; del _core.start_recorder"
     (job.folder / "sitecustomize.py").write_text(sabotage)
     # The timeout outlasts the import of torch, and the job outlasts the timeout.
     job.run(

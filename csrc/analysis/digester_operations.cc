@@ -107,8 +107,9 @@ void Digester::FollowUp(const Event& event) {
       if (is_of_step) timer_.Reached(event.group, operation, sampled_ns);
       break;
     case EventKind::kFinished:
-      if (is_timed && (event.flags & kFinishIsBound) == 0)
+      if (is_timed && (event.flags & kFinishIsBound) == 0) {
         timer_.waits().Finished(operation, at_ns);
+      }
       if (operation.open()) operation.flags |= event.flags & kFinishIsBound;
       Finish(*group, operation, at_ns);
       break;

@@ -160,8 +160,9 @@ std::optional<Finding> FindSilentMismatch(const Job& job) {
     uint32_t common_seq = UINT32_MAX;
     for (const Arrival& member : members) common_seq = std::min(common_seq, member.operation->seq);
     const Arrivals arrivals = At(members, common_seq);
-    if (Agree(arrivals, &Operation::sizes_hash) || !Agree(arrivals, &Operation::kinds_hash))
+    if (Agree(arrivals, &Operation::sizes_hash) || !Agree(arrivals, &Operation::kinds_hash)) {
       continue;
+    }
 
     const std::optional<Arrivals> parting = FindParting(arrivals);
     Finding finding = parting

@@ -28,8 +28,9 @@ PyObject* BeginStep(PyObject* /*module*/, PyObject* /*unused*/) {
 }
 
 PyObject* FollowStep(bool has_ended) {
-  if (has_ended && after_step != nullptr && recorder->active())
+  if (has_ended && after_step != nullptr && recorder->active()) {
     return PyObject_CallNoArgs(after_step);
+  }
   Py_RETURN_NONE;
 }
 

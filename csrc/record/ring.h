@@ -36,9 +36,9 @@ struct RingMemory {
   alignas(64) std::atomic<uint64_t> head;
   alignas(64) std::atomic<uint64_t> note_bytes;
   std::atomic<int64_t> poller_seen_ns;
+  Latest latest[kLatestKinds];
   alignas(64) Slot slots[kSlots];
   char notes[kNoteBytes];
-  Latest latest[kLatestKinds];
 };
 
 class RingWriter {

@@ -27,8 +27,9 @@ WatchedProcess::WatchedProcess(ProcFs procfs, int32_t pid)
       oom_kills_(ProcFs::ReadOomKills(oom_counter_)),
       io_(procfs_.Io(pid)) {
   for (const std::filesystem::path& counter : procfs_.ThrottleCountersOf(pid)) {
-    if (const auto reading = ProcFs::ReadThrottledNs(counter))
+    if (const auto reading = ProcFs::ReadThrottledNs(counter)) {
       throttle_readings_[counter] = *reading;
+    }
   }
 }
 

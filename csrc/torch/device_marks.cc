@@ -190,7 +190,10 @@ void DeviceMarks::ResolvePending() {
 bool DeviceMarks::Resolve(Marker& marker) {
   const bool is_loss = marker.kind == EventKind::kLoss;
   try {
-    if (!marker.event().query()) return false;
+    if (const int64_t now_ns = MonotonicNs(); !marker.event().query()) {
+      marker.pending_ns = now_ns;
+      return false;
+    }
     is_loss ? Deliver(marker.loss)
             : sink_.FollowUp(marker.kind, marker.op, marker.flags,
                              marker.is_timed ? DeviceTimeOf(marker) : 0);
@@ -205,15 +208,16 @@ void DeviceMarks::Deliver(LossSlots::Slot* loss) {
   sink_.LossArrived(facts.step, losses_.Take(loss), facts.given_ns);
 }
 
-// On the host's scale. An event happens between its recording and our seeing it; keeping within
-// those bounds corrects the first guess of the offset, and later the drift.
+// On the host's scale. An event happens after we last saw it pending, and before we see it done;
+// keeping within those bounds corrects the first guess of the offset, and later the drift.
 int64_t DeviceMarks::DeviceTimeOf(Marker& marker) {
   int64_t estimate_ns = marker.recorded_ns;
   if (anchor_ != nullptr) {
     estimate_ns =
         anchor_ns_ + std::llround(anchor_->timed.elapsedTime(marker.timed) * kMillisecond);
   }
-  const int64_t time_ns = std::clamp(estimate_ns, marker.recorded_ns, MonotonicNs());
+  const int64_t time_ns =
+      std::clamp(estimate_ns, std::max(marker.recorded_ns, marker.pending_ns), MonotonicNs());
   if (anchor_ == nullptr || time_ns != estimate_ns || time_ns - anchor_ns_ > kAnchorLifeNs) {
     if (anchor_ != nullptr) free_.Push(anchor_);
     anchor_ = &marker;

@@ -56,6 +56,7 @@ class DeviceMarks {
     LossSlots::Slot* loss = nullptr;  // of kLoss
     c10::StreamId stream = 0;
     int64_t recorded_ns = 0;
+    int64_t pending_ns = 0;  // when it was last seen not to have happened
   };
 
   c10::Stream CurrentStream() const;

@@ -92,8 +92,9 @@ void Node::Poll(int32_t number, Rank& rank) {
     tick.wrote_ns =
         rank.process.LastFlowNs(tick.now_ns, in_save, IsBlockedIn(digest, PhaseKind::kLoad));
     // Only as a step ends: what follows the last one, such as the exit, is no part of it.
-    if (digest.steps > steps_before && digest.left_ns == 0)
+    if (digest.steps > steps_before && digest.left_ns == 0) {
       NoteCpuDelays(number, rank, tick.now_ns);
+    }
   }
   rank.digester.Apply(tick);
 }

@@ -68,8 +68,9 @@ class SimulatedTraining {
     std::map<int32_t, std::vector<int32_t>> members;
     for (int32_t rank = 0; rank < size_; ++rank) members[colour(rank)].push_back(rank);
     uint32_t id = 0;
-    for (int32_t rank = 0; rank < size_; ++rank)
+    for (int32_t rank = 0; rank < size_; ++rank) {
       id = job[rank].AddGroup(name, members[colour(rank)]);
+    }
     return id;
   }
 

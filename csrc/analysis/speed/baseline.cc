@@ -62,8 +62,9 @@ std::vector<std::pair<const Transfer*, const Transfer*>> PairTransfers(const Ver
   for (const Transfer& transfer : baseline.transfers) before[key(transfer)] = &transfer;
   std::vector<std::pair<const Transfer*, const Transfer*>> pairs;
   for (const Transfer& now : verdict.transfers) {
-    if (const auto then = before.find(key(now)); then != before.end())
+    if (const auto then = before.find(key(now)); then != before.end()) {
       pairs.emplace_back(then->second, &now);
+    }
   }
   std::ranges::stable_sort(pairs, std::greater(), [](const auto& pair) {
     return pair.second->exposed - pair.first->exposed;
@@ -93,8 +94,9 @@ std::vector<Change> ListChanges(const Verdict& baseline, const Verdict& verdict)
   std::vector<Change> places;
   for (const auto& [words, place] : now.places) {
     // An edit moves lines, so a place that the baseline lacks need not be new work.
-    if (!words.empty() && then.places.contains(words))
+    if (!words.empty() && then.places.contains(words)) {
       places.push_back({words, then.places.at(words).seconds, place.seconds});
+    }
   }
   AddLargest(places, least, changes);
 

@@ -60,8 +60,9 @@ std::optional<Finding> FindSlowLink(const StepTable& table, Rows rows, const Tra
   const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
   const double extra =
       std::min(slow.exposed * (1 - usual.durations->p50 / slow.durations->p50), seconds);
-  if (!Matters(table, rows, (extra - QueuedInTransfers(table, rows)) / seconds, kLeastCost))
+  if (!Matters(table, rows, (extra - QueuedInTransfers(table, rows)) / seconds, kLeastCost)) {
     return std::nullopt;
+  }
   Finding finding = OfTheJob("comm_bound", "link", extra / seconds);
   finding.suspects = slow.members.List();
   finding.summary = absl::StrFormat(
@@ -126,14 +127,16 @@ std::optional<Finding> FindCollections(StepTable& table, Rows rows) {
 std::optional<Finding> FindExposedTransfers(const StepTable& table, Rows rows,
                                             const Transfers& transfers) {
   // The rank that came last may be one that is not seen.
-  if (table.job == nullptr || !table.sees_all_ranks || table.columns.size() < 2)
+  if (table.job == nullptr || !table.sees_all_ranks || table.columns.size() < 2) {
     return std::nullopt;
+  }
   if (std::optional<Finding> link = FindSlowLink(table, rows, transfers)) return link;
   const double exposed = transfers.ExposedSeconds(table.At(rows));
   const double seconds = MeanOf(table.At(rows), &StepRow::seconds);
   const double cost = std::min(exposed / seconds, 1.0);
-  if (!Matters(table, rows, cost - QueuedInTransfers(table, rows) / seconds, kLeastExposedShare))
+  if (!Matters(table, rows, cost - QueuedInTransfers(table, rows) / seconds, kLeastExposedShare)) {
     return std::nullopt;
+  }
 
   Finding finding = OfTheJob("comm_bound", "exposed", cost);
   finding.summary =

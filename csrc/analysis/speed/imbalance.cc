@@ -75,8 +75,9 @@ Pauses FindPauses(const StepTable& table, Rows rows, const RoleSeries& usual) {
     const std::span<const float> own = rows.Of(table.Own(column));
     const std::vector<float>& of_role = usual[table.columns[column].role];
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (own[i] - of_role[i] > most[i])
+      if (own[i] - of_role[i] > most[i]) {
         std::tie(most[i], slowest[i]) = std::pair(own[i] - of_role[i], column);
+      }
     }
   }
   // From each rank's own steps: of two ranks that take turns to pause, one is always far out.
@@ -116,7 +117,7 @@ Columns LonePausers(const StepTable& table, const Pauses& pauses) {
     }
     return 2 * columns.size() <= table.columns.size() ? columns : Columns();
   };
-  const Columns rank = holders([](size_t column) { return column; });
+  Columns rank = holders([](size_t column) { return column; });
   if (!rank.empty() || table.job == nullptr) return rank;
   return holders(
       [&](size_t column) { return std::string_view(table.columns[column].digest->identity.host); });
@@ -234,8 +235,9 @@ std::optional<Finding> FindUnevenSteps(const StepTable& table, Rows rows,
   const double cost = std::min(between_steps + within_steps / seconds, 1.0);
   if (!IsBeyondNoise(table, rows, cost)) return std::nullopt;
   const bool is_within = within_steps / seconds > between_steps;
-  if (!is_within && !SlowestChanges(table, rows, means, between_steps * seconds))
+  if (!is_within && !SlowestChanges(table, rows, means, between_steps * seconds)) {
     return std::nullopt;
+  }
   Finding finding = OfTheJob("imbalance", "batches", cost);
   finding.summary =
       absl::StrCat("the slowest rank changes from ", is_within ? "one collective" : "one step",
@@ -262,8 +264,9 @@ std::optional<Finding> FindHeavyStage(const StepTable& table, Rows rows) {
                             ? seconds
                             : Median(table.Part(members[0], &StepSummary::seconds, rows));
     loads.push_back(Median(of_role));
-    if (!(loads.back() > 0) || std::abs(pace / seconds - 1) > kLockstepTolerance)
+    if (!(loads.back() > 0) || std::abs(pace / seconds - 1) > kLockstepTolerance) {
       return std::nullopt;
+    }
     even += loads.back() * static_cast<double>(members.size()) /
             static_cast<double>(table.columns.size());
   }

@@ -93,8 +93,9 @@ class Search {
           table_.MedianOwn(column, slow->rows) / table_.MedianOwn(column, reference);
       const double of_others = rise / (1 + slow->slowdown) - 1;
       slow->slowdown = std::min(slow->slowdown, rise - 1);
-      if (slow->slowdown >= table_.threshold && 3 * std::abs(of_others) < slow->slowdown)
+      if (slow->slowdown >= table_.threshold && 3 * std::abs(of_others) < slow->slowdown) {
         Consider(column, *slow, false);
+      }
     }
   }
 
@@ -137,8 +138,9 @@ class Search {
     absl::flat_hash_map<std::string_view, Columns> hosts;
     for (const Laggard& laggard : found_) hosts[HostOf(laggard.columns[0])];
     for (size_t column = 0; column < table_.columns.size(); ++column) {
-      if (const auto host = hosts.find(HostOf(column)); host != hosts.end())
+      if (const auto host = hosts.find(HostOf(column)); host != hosts.end()) {
         host->second.push_back(column);
+      }
     }
     std::vector<Laggard> laggards;
     for (Laggard& laggard : found_) {
@@ -148,8 +150,9 @@ class Search {
       if (ExtendToNode(laggard, std::exchange(host->second, {}))) hosts.erase(host);
       const bool is_alone =
           table_.roles[table_.columns[laggard.columns[0]].role].columns.size() == 1;
-      if (laggard.has_peers || is_alone || laggard.is_node())
+      if (laggard.has_peers || is_alone || laggard.is_node()) {
         laggards.push_back(std::move(laggard));
+      }
     }
     return laggards;
   }
@@ -188,8 +191,9 @@ class Search {
     std::vector<float> paces;
     for (const size_t member : SampleOf(members.size(), 5)) {
       const Digest& peer = *table_.columns[members[member]].digest;
-      if (std::abs(peer.steps - rank->steps) > 1)
+      if (std::abs(peer.steps - rank->steps) > 1) {
         paces.push_back(static_cast<float>(pace(members[member])));
+      }
     }
     return pace(column) > Median(paces) * (1 + slow.slowdown / 2);
   }
@@ -253,8 +257,9 @@ double CoefficientOfVariation(std::vector<double> own_seconds) {
   double mean = 0;
   double variance = 0;
   for (const double value : own_seconds) mean += value / count;
-  for (const double value : own_seconds)
+  for (const double value : own_seconds) {
     variance += (value / mean - 1) * (value / mean - 1) / count;
+  }
   return std::sqrt(variance);
 }
 

@@ -16,7 +16,7 @@ std::string WordsFor(const Digest& rank, const Stretch& stretch) {
     const std::optional<Frame> frame = UserFrame(rank, SiteStack(rank, site));
     return frame ? Place(*frame) : "";
   };
-  const std::string from = place(stretch.from);
+  std::string from = place(stretch.from);
   const std::string to = place(stretch.to);
   if (const Label* label = ById(rank.labels, stretch.phase)) {
     return absl::StrCat("phase \"", label->text, "\"", from.empty() ? "" : ", from ", from);

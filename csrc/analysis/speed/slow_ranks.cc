@@ -14,7 +14,7 @@ constexpr size_t kWindows[] = {kFewestStepsOfAState, 48, 96, 192, 384, 768};
 constexpr size_t kPeersInAMedian = 255;
 constexpr size_t kPeersSampled = 31;
 constexpr size_t kFewestToShowWander = 4;
-constexpr double kWandersOfAStraggler = 4.5;
+constexpr double kWandersOfAStraggler = 5;
 constexpr double kLeastSigma = 1e-3;
 // Set so that the seeded simulation of healthy jobs stays well under one false alarm in 1,000.
 constexpr double kCaution = 50;
@@ -146,28 +146,34 @@ double Peers::Wander(size_t steps) {
       moves.push_back(static_cast<float>(std::abs(level(block) - level(block + pairs))));
     }
   }
-  if (moves.size() < kFewestStepsCompared) return 0;
+  // Few long blocks tell it badly, and it can fall no faster than independent noise does.
+  if (steps >= 2 * kWindows[0]) entry->second = Wander(steps / 2) / std::numbers::sqrt2;
+  if (moves.size() < kFewestStepsCompared) return entry->second;
   // A low quantile, since up to half of the members may really have become slow.
   constexpr double kOfNormal = 0.385 * std::numbers::sqrt2;
-  return entry->second = Quantile(moves, 0.3) / kOfNormal /
-                         (1 + 2 / std::sqrt(static_cast<double>(moves.size())));
+  const double chance = 1 + 2 / std::sqrt(static_cast<double>(moves.size()));
+  return entry->second = std::max(entry->second, Quantile(moves, 0.3) / kOfNormal / chance);
 }
 
 std::optional<double> Peers::LevelIfSlow(Rows window, bool passes_by_count) {
   const std::vector<float> excess = Known(window.Of(excess_));
   if (excess.size() < kFewestStepsCompared) return std::nullopt;
   const double threshold = Contrast(static_cast<float>(1 + demands_.threshold), 1);
-  if (Quantile(excess, 1 - kLeastShareOfSteps) < threshold / 2) return std::nullopt;
+  const double in_most_steps = Quantile(excess, 1 - kLeastShareOfSteps);
+  if (in_most_steps < threshold / 2) return std::nullopt;
   const double median = Median(excess);
-  const double wander = Wander(std::min(window.size(), std::max(steps_ / 4, kWindows[0])));
-  if (median < threshold / 2 + kWandersOfAStraggler * wander) return std::nullopt;
-  if (passes_by_count && median - UsualLevel(window) >= threshold) return median;
+
   // One rank may be noisier than the rest; by less than a fifth, that is likely to be chance.
   const double sigma = std::max(noise_.sigma, Spread(excess, median) / 1.2);
+  const double level = Level(excess, median, sigma);
+  const double wander = Wander(std::min(window.size(), std::max(steps_ / 4, kWindows[0])));
+  // Pauses of its peers lower the level, and by count they do not matter.
+  const double steady = passes_by_count ? in_most_steps : std::min(median, level);
+  if (steady < threshold / 2 + kWandersOfAStraggler * wander) return std::nullopt;
+  if (passes_by_count && median - UsualLevel(window) >= threshold) return median;
   // The margin keeps a real but small difference from passing on a lucky window.
   const double required =
       std::max(threshold, threshold / 2 + required_z_ * Error(sigma, excess.size()));
-  const double level = Level(excess, median, sigma);
   if (level < required || level - UsualLevel(window) < required) return std::nullopt;
   return level;
 }
@@ -196,8 +202,9 @@ std::optional<SlowStretch> Peers::LatestSlowStretch() {
       const Rows window{end - size, end};
       const bool passes_by_count = leads_[end] - leads_[window.begin] >= least_lead;
       if (!passes_by_count && sums_[end] - sums_[window.begin] < least_sum) continue;
-      if (const auto level = LevelIfSlow(window, passes_by_count))
+      if (const auto level = LevelIfSlow(window, passes_by_count)) {
         slow.emplace_back(window, *level);
+      }
     }
     if (size == steps_) break;
   }

@@ -97,8 +97,9 @@ void AddLossesOfTheJob(StepTable& table, bool only_ongoing, Verdict& verdict) {
   if (looks_back) {
     table.own = std::move(uncured);
     for (Finding& finding : FindSteadyLosses(table, table.all(), transfers, spikes)) {
-      if (std::ranges::count(findings, finding.id, &Finding::id) == 0)
+      if (std::ranges::count(findings, finding.id, &Finding::id) == 0) {
         findings.push_back(std::move(finding));
+      }
     }
   }
   std::ranges::stable_sort(findings, std::greater(), &Finding::cost);

@@ -28,8 +28,9 @@ Spikes::Spikes(const StepTable& table) : table_(table) {
   for (size_t row = 0; row < excess.size(); ++row) excess[row] = excess[row] / usual_[row] - 1;
   const double least = std::max(kLeastExcess, kLeastSigmas * MedianSigma(excess));
   for (size_t row = 0; row < excess.size(); ++row) {
-    if (excess[row] >= least && IsAboveJitter(table, excess[row] * usual_[row]))
+    if (excess[row] >= least && IsAboveJitter(table, excess[row] * usual_[row])) {
       rows_.push_back(row);
+    }
   }
   std::vector<int64_t> all;
   std::vector<int64_t> ordinals;
@@ -42,8 +43,9 @@ Spikes::Spikes(const StepTable& table) : table_(table) {
 
 std::vector<Spike> Spikes::Longest() const {
   std::vector<Spike> spikes;
-  for (const size_t row : rows_)
+  for (const size_t row : rows_) {
     spikes.push_back({table_.rows[row].number, table_.rows[row].seconds, usual_[row]});
+  }
   std::ranges::stable_sort(spikes, std::greater(),
                            [](const Spike& spike) { return spike.seconds - spike.usual_seconds; });
   spikes.resize(std::min(spikes.size(), kMostListed));
@@ -68,9 +70,9 @@ std::optional<Finding> Spikes::Find(Rows rows) const {
     const StepRow& row = table_.rows[index];
     const float excess = row.seconds - usual_[index];
     // Evaluation shows by its phase or its collectives; the rest have findings of their own.
-    const double known =
-        std::max<double>({row.most_in_new_phases, row.most_data, row.most_gc, row.explained,
-                          spreads[index - rows.begin] - usual_spread});
+    const float uneven = spreads[index - rows.begin] - static_cast<float>(usual_spread);
+    const float known =
+        std::max({row.most_in_new_phases, row.most_data, row.most_gc, row.explained, uneven});
     if (2 * known > excess || 2 * patterns[row.pattern] < rows.size()) continue;
     savings[index - rows.begin] = excess;
     ordinals.push_back(row.ordinal);
@@ -81,8 +83,9 @@ std::optional<Finding> Spikes::Find(Rows rows) const {
   const auto [episodes, period] = RecurrenceOf(ordinals);
   const double cost = CostOf(table_, rows, savings);
   // What all ranks do on a schedule is the script's own work.
-  if (episodes < kFewestEpisodes || period || !IsBeyondNoise(table_, rows, cost))
+  if (episodes < kFewestEpisodes || period || !IsBeyondNoise(table_, rows, cost)) {
     return std::nullopt;
+  }
 
   Finding finding = OfTheJob("slowdown", "spikes", cost);
   finding.step = numbers.front();

@@ -28,8 +28,9 @@ class Comparison {
       : table_(table), column_(laggard.columns[0]), rows_(laggard.stretch.rows) {
     const Columns& members = table.roles[table.columns[column_].role].columns;
     for (const size_t member : SampleOf(members.size(), kPeersConsulted + 1)) {
-      if (std::ranges::count(laggard.columns, members[member]) == 0)
+      if (std::ranges::count(laggard.columns, members[member]) == 0) {
         peers_.push_back(members[member]);
+      }
     }
     std::ranges::sort(peers_, {}, [&](size_t peer) {
       const double own = table.MedianOwn(peer, rows_);
@@ -144,8 +145,9 @@ Finding Describe(StepTable& table, const Laggard& laggard) {
   finding.summary =
       absl::StrFormat("%s %s %.0f%% slower than %s", Who(table, laggard), is_ongoing ? "is" : "was",
                       100 * slowdown, laggard.has_peers ? "its peers" : "it had been");
-  if (!is_ongoing)
+  if (!is_ongoing) {
     absl::StrAppend(&finding.summary, " until step ", table.rows[rows.end - 1].number);
+  }
 
   const double own = table.MedianOwn(column, rows);
   std::vector<double> medians;
@@ -155,8 +157,9 @@ Finding Describe(StepTable& table, const Laggard& laggard) {
   const double cv = CoefficientOfVariation(medians);
   finding.figures = {
       {"slowdown", slowdown}, {"z_score", z_score}, {"cv", cv}, {"own_seconds", own}};
-  if (!is_ongoing)
+  if (!is_ongoing) {
     finding.figures["until_step"] = static_cast<double>(table.rows[rows.end - 1].number);
+  }
   finding.evidence = {
       absl::StrCat("own time ", Duration(Nanoseconds(own)), " a step against ",
                    Duration(Nanoseconds(own / (1 + slowdown))), ", over ", StepSpan(table, rows)),

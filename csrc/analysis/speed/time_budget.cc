@@ -77,8 +77,9 @@ std::optional<TimeBudget> SplitWallTime(const Job& job, const Verdict& verdict) 
     training += stepping;
     saving += saves;
     longest_saving = std::max(longest_saving, saves);
-    if (stalls.first_step_ns != 0)
+    if (stalls.first_step_ns != 0) {
       longest_last_save = std::max(longest_last_save, Seconds(stalls.pending_ns));
+    }
     quiet = std::min(quiet, Seconds(QuietNs(*rank)));
     if (totals.sum.seconds > 0) {
       time.data += (stepping - saves) * totals.sum.data / totals.sum.seconds;
@@ -86,8 +87,9 @@ std::optional<TimeBudget> SplitWallTime(const Job& job, const Verdict& verdict) 
     }
   }
   if (ranks == 0) return std::nullopt;
-  for (double* sum : {&time.startup, &time.data, &time.waiting, &training, &saving, &after})
+  for (double* sum : {&time.startup, &time.data, &time.waiting, &training, &saving, &after}) {
     *sum /= ranks;
+  }
   time.wall = time.startup + training + after;
 
   // What the others wait for a rank that saves is the checkpoint's.

@@ -190,8 +190,9 @@ std::optional<Transfer> Transfers::Heaviest(Steps steps) const {
   float most = 0;
   for (size_t index = 0; const float exposed : Exposed(steps)) {
     const Kind& kind = kinds_[index++];
-    if (exposed > most && Within(kind, steps).size() >= kFewestForAChange)
+    if (exposed > most && Within(kind, steps).size() >= kFewestForAChange) {
       std::tie(heaviest, most) = std::pair(&kind, exposed);
+    }
   }
   if (heaviest == nullptr) return std::nullopt;
   return Summarise(*heaviest, Within(*heaviest, steps));
@@ -229,8 +230,9 @@ std::optional<SlowTransfer> Transfers::SlowestAmongItsLike(Steps steps) const {
     std::ranges::nth_element(family, middle, {}, by_exposed);
     const Kind& usual = kinds_[*middle];
     const Kind& slow = kinds_[*std::ranges::max_element(family, {}, by_exposed)];
-    if (std::min(Within(usual, steps).size(), Within(slow, steps).size()) < kFewestStepsCompared)
+    if (std::min(Within(usual, steps).size(), Within(slow, steps).size()) < kFewestStepsCompared) {
       continue;
+    }
     const SlowTransfer pair{Summarise(usual, Within(usual, steps)),
                             Summarise(slow, Within(slow, steps))};
     const bool is_slower =

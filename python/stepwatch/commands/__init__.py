@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 
+from stepwatch.importing import without_collections
 from stepwatch.messages import say
 
 CANNOT_RUN = 2
@@ -35,7 +36,8 @@ def main() -> int:
         subcommands.add_parser(name, help=text)
     name = parser.parse_args(sys.argv[1:2]).subcommand
     try:
-        subcommand = importlib.import_module(f"stepwatch.commands.{name}")
+        with without_collections():
+            subcommand = importlib.import_module(f"stepwatch.commands.{name}")
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -15,7 +15,7 @@ using testing::HasSubstr;
 
 // A script gives each rank's step as text. A letter is an all_reduce from a line of its own, a
 // digit is a broadcast with that root, '|' ends a step and '?' loses an all_reduce's events.
-using Script = std::function<std::string(int32_t rank, int step)>;
+using CallsOfStep = std::function<std::string(int32_t rank, int step)>;
 
 void Play(SimulatedRank& rank, const std::string& text, uint32_t group = kWorld) {
   for (const char call : text) {
@@ -32,7 +32,7 @@ void Play(SimulatedRank& rank, const std::string& text, uint32_t group = kWorld)
   }
 }
 
-void Play(SimulatedJob& job, int first_step, int end_step, const Script& script) {
+void Play(SimulatedJob& job, int first_step, int end_step, const CallsOfStep& script) {
   int32_t number = 0;
   for (SimulatedRank& rank : job) {
     for (int step = first_step; step < end_step; ++step) Play(rank, script(number, step));
@@ -49,19 +49,19 @@ std::string Blame(SimulatedJob& job) {
          static_cast<char>(finding->location.value().line);
 }
 
-std::string Blame(int32_t size, const Script& script, int steps = 60) {
+std::string Blame(int32_t size, const CallsOfStep& script, int steps = 60) {
   SimulatedJob job(size);
   Play(job, 0, steps, script);
   return Blame(job);
 }
 
 // Rank 1 runs `odd` in step 30, and everything else is `usual`.
-Script Once(const std::string& usual, const std::string& odd) {
+CallsOfStep Once(const std::string& usual, const std::string& odd) {
   return [=](int32_t rank, int step) { return rank == 1 && step == 30 ? odd : usual; };
 }
 
 TEST(Order, ASwapIsAWarningThatNamesTheRankStepAndLineAndKeepsItsId) {
-  const Script script = [](int32_t rank, int step) {
+  const CallsOfStep script = [](int32_t rank, int step) {
     return rank == 1 && step >= 30 ? "ba|" : "ab|";
   };
   for (const int32_t size : {2, 3, 64}) {
@@ -133,7 +133,7 @@ TEST(Order, CallsFromOtherLinesAreLegal) {
 
 TEST(Order, ARotatingRootOrOwnerIsLegal) {
   EXPECT_EQ(Blame(3, [](int32_t, int step) { return step / 20 % 2 == 0 ? "a01|" : "a10|"; }), "");
-  const Script hand_over = [](int32_t rank, int step) {
+  const CallsOfStep hand_over = [](int32_t rank, int step) {
     std::string text = "bbc|";
     const int owned = (rank + step / 20) % 4;
     if (owned < 2) text[owned] = 'a';
@@ -162,7 +162,7 @@ TEST(Order, AJoinedRankThatShadowsTheOthersIsLegal) {
 
 TEST(Order, AMarkThatMovesIsLegal) {
   for (const std::string later : {"ab|c", "a|bc", "abc", "a|b|c|"}) {
-    const Script script = [&](int32_t rank, int step) {
+    const CallsOfStep script = [&](int32_t rank, int step) {
       return rank == 1 && step >= 30 ? later : "abc|";
     };
     EXPECT_EQ(Blame(2, script), "") << later;
