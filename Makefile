@@ -20,8 +20,11 @@ PYTHON_FOLDERS := python tests benchmarks examples scripts
 demo: install
 	python examples/demo.py
 
-test: check
-	$(MAKE) lint
+# The linters run on whatever time the tests leave idle.
+test: install
+	chrt --idle 0 $(MAKE) -o install lint > $(BUILD)/lint.log 2>&1 & lint=$$!; \
+	  $(MAKE) -o install check; checked=$$?; \
+	  wait $$lint; linted=$$?; cat $(BUILD)/lint.log; test $$checked$$linted = 00
 
 check: install
 	$(BUILD)/stepwatch_tests --gtest_brief=1

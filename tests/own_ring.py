@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # As in csrc/record/ring.h and event.h.
-_FIRST_SLOT = 128
+_FIRST_SLOT = 64
 _SLOT = struct.Struct("<QqqIIIiiBBBB")
 
 

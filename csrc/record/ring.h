@@ -34,11 +34,11 @@ struct RingMemory {
   enum LatestKind { kCheckpoints, kWorkload, kLatestKinds };
 
   alignas(64) std::atomic<uint64_t> head;
-  alignas(64) std::atomic<uint64_t> note_bytes;
-  std::atomic<int64_t> poller_seen_ns;
-  Latest latest[kLatestKinds];
   alignas(64) Slot slots[kSlots];
   char notes[kNoteBytes];
+  Latest latest[kLatestKinds];
+  std::atomic<uint64_t> note_bytes;
+  std::atomic<int64_t> poller_seen_ns;
 };
 
 class RingWriter {

@@ -11,8 +11,10 @@ namespace {
 
 constexpr size_t kSegmentBytesPerRank = 2 << 20;
 constexpr int64_t kCpuDelaysEveryNs = kSecond / 2;
-// Speed changes slowly, and judging it grows with the history, so it gets a thousandth of a core.
+// Speed changes slowly, and judging it grows with the history, so with a long one it gets a
+// thousandth of a core.
 constexpr int64_t kRestPerSpeedPass = 1000;
+constexpr int64_t kStepsOfAShortHistory = 256;
 constexpr int64_t kLongestRestNs = 5 * kSecond;
 
 bool HasWorked(const Digest& rank) {
@@ -148,7 +150,7 @@ Verdict Node::Judge(Scope scope) {
   job.has_other_nodes = !is_only_node_ && std::ssize(digests) < job.size();
   if (has_unrecorded_rank_) job.limits.hang_timeout_ns = job.limits.startup_timeout_ns = 0;
   if (const int64_t now_ns = MonotonicNs();
-      scope == Scope::kPresent && now_ns >= speed_is_due_ns_) {
+      scope == Scope::kPresent && (now_ns >= speed_is_due_ns_ || Steps() < kStepsOfAShortHistory)) {
     speed_ = JudgeSpeed(job, true);
     speed_is_due_ns_ =
         now_ns + std::min(kRestPerSpeedPass * (MonotonicNs() - now_ns), kLongestRestNs);
