@@ -8,7 +8,10 @@ from jobs import STEPWATCH, TESTS
 from stepwatch.drills import DRILLS, runner
 
 HOST_DRILLS = [drill for drill in DRILLS.values() if not drill.needs_gpu]
+HOST_NAMES = {drill.name for drill in HOST_DRILLS}
 FAKE_DRILLS = DEVICE_DRILLS + SLOWNESS_DRILLS
+# The others repeat a drill that runs on Gloo, so they are left to the soak.
+ONLY_ON_DEVICE = [d for d in FAKE_DRILLS if d.name.removesuffix("-on-device") not in HOST_NAMES]
 
 # Beyond the scorecard: the cause, and a phrase that the terminal must show.
 DETAILS = {
@@ -55,7 +58,7 @@ def _environment(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-@pytest.mark.parametrize("drill", HOST_DRILLS + FAKE_DRILLS, ids=lambda drill: drill.name)
+@pytest.mark.parametrize("drill", HOST_DRILLS + ONLY_ON_DEVICE, ids=lambda drill: drill.name)
 def test_drill(drill, tmp_path):
     check(drill, tmp_path, runner.QUICK)
 

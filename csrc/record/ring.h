@@ -15,6 +15,7 @@
 
 namespace stepwatch {
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): `head` has a cache line to itself.
 struct RingMemory {
   static constexpr uint64_t kSlots = 1 << 16;
   static constexpr size_t kNoteBytes = 2 << 20;
