@@ -1,4 +1,8 @@
-"""One rank is slow in each of torch's ways to split a model, and it delays others that are not."""
+"""One rank is slow in each of torch's ways to split a model, and it delays others that are not.
+
+The planted sleeps far outweigh torch's own work. Where cores are few, the healthy ranks contend for
+them while the slow one sleeps, and that would hide a smaller fault.
+"""
 
 from typing import Any
 
@@ -75,8 +79,8 @@ def slow_rank_in_ddp(job: Job) -> None:
 
 @drill(_KIND, [0], world_size=2, cause="compute")
 def slow_rank_in_fsdp(job: Job) -> None:
-    pace = 1 + 0.6 * job.suffers(0)
-    model = _blocks(job, 3, 0.3 * pace, 0.6 * pace)
+    pace = 1 + 2 * job.suffers(0)
+    model = _blocks(job, 3, 0.2 * pace, 0.4 * pace)
     _shard(model, _mesh(job, dp=job.world_size))
     blocks = list(model)
     for index, block in enumerate(blocks):
@@ -91,11 +95,10 @@ def slow_rank_in_tp(job: Job) -> None:
     from torch.distributed.tensor import parallel  # slow to import
 
     mesh = _mesh(job, dp=2, tp=2)
-    pace = 1 + 0.7 * job.suffers(3)
-    model = _blocks(job, 2, 0.3 * pace, 0.6 * pace)
-    for block in model:
-        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        parallel.parallelize_module(block, mesh["tp"], plan)
+    pace = 1 + 2.5 * job.suffers(3)
+    model = _blocks(job, 1, 0.2 * pace, 0.4 * pace)
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model[0], mesh["tp"], plan)
     _shard(model, mesh["dp"])
     _train(job, model)
 
@@ -107,8 +110,8 @@ def slow_rank_in_pipeline(job: Job) -> None:
 
     microbatches = 4
     mesh = _mesh(job, dp=2, pp=2)
-    pace = 1 + 0.6 * job.suffers(1)
-    model = _blocks(job, 1, 0.07 * pace, 0.13 * pace)
+    pace = 1 + 1.2 * job.suffers(1)
+    model = _blocks(job, 1, 0.05 * pace, 0.1 * pace)
     place = mesh.get_local_rank("pp")
     stage = pipelining.PipelineStage(model, place, 2, job.device, group=mesh.get_group("pp"))
     schedule = pipelining.Schedule1F1B(stage, microbatches, loss_fn=nn.functional.mse_loss)
@@ -126,7 +129,7 @@ def slow_rank_in_pipeline(job: Job) -> None:
 def slow_rank_among_experts(job: Job) -> None:
     """Every expert gets as many tokens, so the slow one has no excuse."""
     mesh = _mesh(job, dp=2, ep=2)
-    pace = 1 + 0.5 * job.suffers(2)
+    pace = 0.7 + job.suffers(2)
     counts = [8, 8]
     for _ in job.steps(_STEPS):
         tokens = job.ones(sum(counts), _WIDTH)
