@@ -16,7 +16,7 @@ from stepwatch.report.model import Finding, Frame
 
 def finding(kind, cause="compute", ranks=(), **fields):
     blank = {field.name: None for field in dataclasses.fields(Finding)}
-    blank |= {name: [] for name in ("evidence", "suspects", "busiest", "stack")}
+    blank |= {name: [] for name in ("evidence", "suspects", "busiest", "stack", "hosts", "pods")}
     blank |= {"at": "", "waiting": "", "advice": "", "figures": {}, "severity": "warning"}
     named = {"id": kind, "kind": kind, "cause": cause, "ranks": list(ranks), "summary": "news"}
     return Finding(**blank | named | fields)

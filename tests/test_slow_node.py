@@ -2,22 +2,14 @@
 
 from jobs import STEPWATCH, TESTS, free_port, gist
 
-# Only the monitor takes the name, so that nothing tries to look it up.
-RENAME_THE_HOST = """
-import os, socket, sys
-if "stepwatch.monitor" in sys.orig_argv:
-    socket.gethostname = lambda: os.environ["FAKE_HOST"]
-"""
-
 
 def test_a_slow_node_is_one_finding_with_all_its_ranks(job):
-    (job.folder / "sitecustomize.py").write_text(RENAME_THE_HOST)
     launch = (f"--dir={job.record}", "--nnodes=2", "--nproc-per-node=2")
     meeting = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
     script = TESTS / "scripts" / "slow_node.py"
     for node, host in enumerate(["quick", "slow"]):
         command = (*STEPWATCH, "run", *launch, *meeting, f"--node-rank={node}", script)
-        job.start(*command, PYTHONPATH=job.folder, FAKE_HOST=host)
+        job.start(*command, SLURMD_NODENAME=host)
     assert job.wait() == [0, 0]
     assert [rank.host for rank in job.report.ranks] == ["quick", "quick", "slow", "slow"]
     assert gist(job.report) == [("straggler", "compute", [2, 3])]

@@ -33,6 +33,9 @@ struct Finding {
   Stack stack;  // of the first culprit
   std::map<std::string, double> figures;
   std::optional<double> detected_at;
+  std::string job_id;              // the scheduler's
+  std::vector<std::string> hosts;  // of the culprits, as are the pods
+  std::vector<std::string> pods;
 
   // As opposed to a job that stands still, or whose results are wrong.
   bool is_about_speed() const {
@@ -64,6 +67,7 @@ struct Verdict {
   std::vector<Change> changes;          // against a baseline
   std::optional<Commit> checkpoint;     // the last committed
   std::optional<Teardown::Reason> end;  // why the monitor should end the job
+  bool is_troubled = false;             // the job is silent, failing or being stopped
 };
 
 }  // namespace stepwatch

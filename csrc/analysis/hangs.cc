@@ -155,7 +155,7 @@ Finding DescribeBlindWait(const Job& job, const Meeting* meeting, Ranks suspects
                                  ", and the evidence on ", RankList(suspects), " is incomplete");
   finding.evidence.emplace_back(
       job.has_other_nodes
-          ? "this monitor sees only the ranks of its own node"
+          ? "this monitor does not hear from every node"
           : "their record is missing or has gaps, their device did not answer, or they wait where "
             "stepwatch cannot see: in a CUDA graph, an unnamed group or a receive from any rank");
   finding.advice = "run `stepwatch report` on a folder that holds every node's files.";
@@ -268,9 +268,10 @@ void AddStalls(const Job& job, const WaitGraph& graph, const Roots& roots, int64
 Hangs FindHangs(const Job& job, const Silence& silence, std::vector<Fate> fates) {
   const WaitGraph graph(job, fates);
   Roots roots = FindRoots(job, graph, fates, silence.past_limit());
-  Hangs hangs{
-      .deadlocked = silence.past_limit() && graph.Deadlocked() && !SurvivorIsSaving(job, graph),
-      .timed_out = std::ranges::any_of(graph.meetings(), &Meeting::timed_out)};
+  const bool is_saving = SurvivorIsSaving(job, graph);
+  Hangs hangs{.deadlocked = silence.past_limit() && graph.Deadlocked() && !is_saving,
+              .stranded = graph.StrandsASurvivor() && !is_saving,
+              .timed_out = std::ranges::any_of(graph.meetings(), &Meeting::timed_out)};
   ExcuseAborts(job, roots, fates);
   const bool overdue = hangs.timed_out || (silence.past_limit() && !silence.excused);
   const int64_t quiet_ns = std::max(silence.quiet_ns, roots.waited_ns);

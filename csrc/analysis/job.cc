@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 
+#include "absl/container/flat_hash_set.h"
 #include "analysis/statistics.h"
 
 namespace stepwatch {
@@ -22,7 +23,25 @@ int64_t TypicalStepNs(const Digest& rank) {
   std::ranges::transform(std::span(rank.summaries).last(count), seconds.begin(),
                          &StepSummary::seconds);
   // The lower median, so that a slow second step does not set the pace.
-  return Nanoseconds(Quantile(std::span(seconds).first(count), 0.499));
+  return Nanoseconds(LowerMedian(std::span(seconds).first(count)));
+}
+
+// A monitor stops when its ranks have exited, so their silence grows no longer.
+int64_t QuietOfJob(const std::vector<const Digest*>& ranks) {
+  const auto is_gone = [](const Digest* rank) { return rank->exit && !rank->teardown; };
+  absl::flat_hash_set<std::string_view> watched;
+  if (std::ranges::any_of(ranks, is_gone)) {
+    for (const Digest* rank : ranks) {
+      if (!is_gone(rank)) watched.insert(rank->identity.origin.node);
+    }
+  }
+  int64_t quiet_ns = ranks.empty() ? 0 : std::numeric_limits<int64_t>::max();
+  for (const Digest* rank : ranks) {
+    if (watched.empty() || watched.contains(rank->identity.origin.node)) {
+      quiet_ns = std::min(quiet_ns, QuietNs(*rank));
+    }
+  }
+  return quiet_ns;
 }
 
 }  // namespace
@@ -36,12 +55,10 @@ int64_t QuietNs(const Digest& rank) {
 }
 
 Silence MeasureSilence(const Job& job) {
-  Silence silence{.quiet_ns = std::numeric_limits<int64_t>::max(),
-                  .limit_ns = job.limits.warn_after_ns};
   std::vector<const Digest*> recorded = job.by_rank;
   std::erase(recorded, nullptr);
+  Silence silence{.quiet_ns = QuietOfJob(recorded), .limit_ns = job.limits.warn_after_ns};
   for (const Digest* rank : recorded) {
-    silence.quiet_ns = std::min(silence.quiet_ns, QuietNs(*rank));
     silence.started |= rank->steps > rank->steps_ahead;
     silence.limit_ns =
         std::max({silence.limit_ns, rank->longest_pause_ns + rank->longest_pause_ns / 2});
@@ -55,7 +72,7 @@ Silence MeasureSilence(const Job& job) {
     silence.limit_ns =
         std::max(silence.limit_ns, kStepsOfSilence * TypicalStepNs(*recorded[index]));
   }
-  if (silence.quiet_ns == std::numeric_limits<int64_t>::max()) silence.quiet_ns = 0;
+
   // Python and torch take seconds to shut down on a busy host.
   silence.excused |= silence.quiet_ns < kTimeToExitNs &&
                      std::ranges::all_of(
@@ -63,11 +80,10 @@ Silence MeasureSilence(const Job& job) {
                          [](const Digest* rank) {
                            return rank->left_ns != 0 && !rank->raised && rank->phases.empty();
                          });
-  const int64_t timeout =
-      silence.started ? job.limits.hang_timeout_ns : job.limits.startup_timeout_ns;
-  if (timeout > 0) {
-    silence.limit_ns = std::min(silence.limit_ns, timeout);
-    silence.expired = silence.quiet_ns >= timeout && !silence.excused;
+  silence.timeout_ns = silence.started ? job.limits.hang_timeout_ns : job.limits.startup_timeout_ns;
+  if (silence.timeout_ns > 0) {
+    silence.limit_ns = std::min(silence.limit_ns, silence.timeout_ns);
+    silence.expired = silence.quiet_ns >= silence.timeout_ns && !silence.excused;
   }
   return silence;
 }

@@ -9,10 +9,16 @@
 
 namespace stepwatch {
 
+// What launchers have done about a failed worker.
+enum class Launchers : uint8_t { kWatching, kGivenUp, kRestarting };
+
 struct Job {
   std::vector<const Digest*> by_rank;  // null where there is no record
   Limits limits;
-  bool has_other_nodes = false;  // ranks without a record may simply run elsewhere
+  bool has_other_nodes = false;                // ranks without a record may simply run elsewhere
+  bool has_copies = false;                     // some digests lag behind, or hold fewer steps
+  Launchers launchers = Launchers::kWatching;  // the furthest that any has gone
+  std::vector<Contacts> contacts;
 
   const Digest* Find(int64_t rank) const {
     return rank >= 0 && rank < std::ssize(by_rank) ? by_rank[rank] : nullptr;
@@ -24,14 +30,18 @@ struct Job {
 struct Silence {
   int64_t quiet_ns = 0;  // since any rank made progress
   int64_t limit_ns = 0;
-  bool started = false;  // a step has finished
-  bool excused = false;  // an open phase allows this much time, or the job is on its way out
-  bool expired = false;  // past --hang-timeout or --startup-timeout
+  int64_t timeout_ns = 0;  // --hang-timeout or --startup-timeout, whichever applies
+  bool started = false;    // a step has finished
+  bool excused = false;    // an open phase allows this much time, or the job is on its way out
+  bool expired = false;    // past --hang-timeout or --startup-timeout
 
   bool past_limit() const { return quiet_ns >= limit_ns; }
 };
 
 Silence MeasureSilence(const Job& job);
+
+// It still runs, and nothing has begun to stop it.
+inline bool IsSurvivor(const Digest& rank) { return !rank.exit && !rank.teardown; }
 
 // The last moment that says something about the rank's own behaviour.
 int64_t ObservedNs(const Digest& rank);

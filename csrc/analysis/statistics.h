@@ -13,6 +13,7 @@ namespace stepwatch {
 // These two are NaN if there are no values.
 double Median(std::span<const float> values);
 double Quantile(std::span<const float> values, double share);
+inline double LowerMedian(std::span<const float> values) { return Quantile(values, 0.499); }
 
 // The 50th, 90th and 99th. Reorders the values, of which there must be some.
 std::array<double, 3> Percentiles(std::span<float> values);

@@ -10,7 +10,6 @@
 namespace stepwatch {
 namespace {
 
-constexpr size_t kRecentSteps = 1024;
 constexpr size_t kRecentTimings = 64;
 // Every rank's timings are read in each pass, so a large job keeps fewer.
 constexpr int32_t kLargeJob = 1024;
@@ -102,19 +101,27 @@ void LogCollective(Digest& digest, const TimedCollective& collective, int64_t or
   }
   log->last_step = digest.totals.timed_steps;
   ++log->count;
-  log->timings.push_back(collective.timing);
-  log->timings.back().ordinal = static_cast<uint32_t>(ordinal);
-  const bool is_large = digest.identity.world_size > kLargeJob;
-  Thin(log->timings, log->thinning, is_large ? kRecentTimingsInALargeJob : kRecentTimings,
-       &Timing::seq);
+  Timing timing = collective.timing;
+  timing.ordinal = static_cast<uint32_t>(ordinal);
+  KeepTiming(*log, timing, digest.identity.world_size);
 }
 
 }  // namespace
 
+void KeepTiming(TimingLog& log, const Timing& timing, int32_t world_size) {
+  log.timings.push_back(timing);
+  Thin(log.timings, log.thinning,
+       world_size > kLargeJob ? kRecentTimingsInALargeJob : kRecentTimings, &Timing::seq);
+}
+
+void KeepStep(Digest& digest, const StepSummary& summary, size_t recent) {
+  digest.summaries.push_back(summary);
+  Thin(digest.summaries, digest.thinning, recent, &StepSummary::ordinal);
+}
+
 void LogStep(Digest& digest, const TimedStep& step) {
   const StepSummary& summary = step.summary;
-  digest.summaries.push_back(summary);
-  Thin(digest.summaries, digest.thinning, kRecentSteps, &StepSummary::ordinal);
+  KeepStep(digest, summary, kRecentSteps);
   for (const TimedCollective& collective : step.collectives) {
     LogCollective(digest, collective, summary.ordinal);
   }

@@ -4,9 +4,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "analysis/ending.h"
 #include "analysis/fates.h"
 #include "analysis/hangs.h"
 #include "analysis/histories.h"
+#include "analysis/lost_nodes.h"
 #include "analysis/numerics.h"
 #include "analysis/orders.h"
 #include "analysis/saves.h"
@@ -80,13 +82,27 @@ void AddNotes(const Job& job, std::vector<std::string>& notes) {
        ".");
 }
 
-}  // namespace
-
-Verdict Judge(const Job& job, Scope scope) {
-  return Judge(job, scope, JudgeSpeed(job, scope == Scope::kPresent));
+// Sorted, and each once.
+void AddName(std::vector<std::string>& names, const std::string& name) {
+  const auto place = std::ranges::lower_bound(names, name);
+  if (!name.empty() && (place == names.end() || *place != name)) names.insert(place, name);
 }
 
-Verdict Judge(const Job& job, Scope scope, Verdict of_speed) {
+void AddSchedulersNames(const Job& job, Finding& finding) {
+  const auto any = std::ranges::find_if(job.by_rank, [](const Digest* rank) { return rank; });
+  if (any != job.by_rank.end()) finding.job_id = (*any)->identity.origin.job;
+  for (const int32_t number : finding.ranks) {
+    if (const Digest* rank = job.Find(number)) {
+      AddName(finding.hosts, rank->identity.host);
+      AddName(finding.pods, rank->identity.origin.pod);
+    }
+  }
+}
+
+// Why the job is silent, failing or being stopped, if it is.
+void AddTroubles(const Job& whole, Verdict& verdict) {
+  const Outage outage(whole);
+  const Job& job = outage.rest();
   const Silence silence = MeasureSilence(job);
   std::vector<Fate> fates = JudgeFates(job, silence);
   const auto has_fate = [&](Fate fate) { return std::ranges::count(fates, fate) > 0; };
@@ -95,32 +111,37 @@ Verdict Judge(const Job& job, Scope scope, Verdict of_speed) {
   const bool being_stopped =
       !RanksWhere(job, [](const Digest& rank) { return rank.teardown.has_value(); }).empty();
   const bool is_over = RanksWhere(job, [](const Digest& rank) { return !rank.exit; }).empty();
+  const bool is_failing = has_failure || being_stopped || has_fate(Fate::kDied) ||
+                          has_fate(Fate::kStopped) || has_fate(Fate::kTimedOut);
+  verdict.is_troubled = is_failing || silence.past_limit() || job.launchers != Launchers::kWatching;
+  if (!verdict.is_troubled) return;
 
+  Hangs hangs = FindHangs(job, silence, std::move(fates));
+  verdict.end = ReasonToEnd(job, silence, hangs);
+  verdict.findings = std::move(hangs.findings);
+  if (is_failing || !verdict.findings.empty()) outage.Explain(verdict.findings);
+  for (Finding& finding : verdict.findings) {
+    finding.id = IdOf(finding);
+    finding.cost = 1;
+    finding.critical |= verdict.end || hangs.timed_out || being_stopped || is_over;
+    if (verdict.checkpoint) {
+      absl::StrAppend(&finding.advice, " Last committed checkpoint: step ",
+                      verdict.checkpoint->step, ".");
+    }
+  }
+}
+
+}  // namespace
+
+Verdict Judge(const Job& job, Scope scope) {
+  return Judge(job, scope, JudgeSpeed(job, scope == Scope::kPresent));
+}
+
+Verdict Judge(const Job& job, Scope scope, Verdict of_speed) {
   Verdict verdict = std::move(of_speed);
   std::vector<Finding> slownesses = std::exchange(verdict.findings, {});
   verdict.checkpoint = LastCommit(job);
-  const bool troubled = silence.past_limit() || has_failure || being_stopped ||
-                        has_fate(Fate::kDied) || has_fate(Fate::kStopped) ||
-                        has_fate(Fate::kTimedOut);
-  if (troubled) {
-    Hangs hangs = FindHangs(job, silence, std::move(fates));
-    if (!job.has_other_nodes && !being_stopped && !is_over) {
-      if (silence.expired) {
-        verdict.end = silence.started ? Reason::kHangTimeout : Reason::kStartupTimeout;
-      }
-      if (hangs.deadlocked) verdict.end = Reason::kDeadlock;
-    }
-    verdict.findings = std::move(hangs.findings);
-    for (Finding& finding : verdict.findings) {
-      finding.id = IdOf(finding);
-      finding.cost = 1;
-      finding.critical |= verdict.end || hangs.timed_out || being_stopped || is_over;
-      if (verdict.checkpoint) {
-        absl::StrAppend(&finding.advice, " Last committed checkpoint: step ",
-                        verdict.checkpoint->step, ".");
-      }
-    }
-  }
+  AddTroubles(job, verdict);
   // A skipped or extra collective pairs the later ones wrongly, and has been told of already.
   if (std::ranges::count(verdict.findings, "collective_mismatch", &Finding::kind) == 0) {
     std::optional<Finding> silent = FindSilentMismatch(job);
@@ -133,6 +154,7 @@ Verdict Judge(const Job& job, Scope scope, Verdict of_speed) {
   if (std::optional<Finding> stall = FindCheckpointStall(job)) {
     verdict.findings.push_back(std::move(*stall));
   }
+  for (Finding& finding : verdict.findings) AddSchedulersNames(job, finding);
   if (scope == Scope::kWholeRun) {
     AddNotes(job, verdict.notes);
     verdict.time = SplitWallTime(job, verdict);

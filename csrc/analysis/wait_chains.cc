@@ -60,6 +60,22 @@ std::vector<bool> WaitGraph::Entangled(bool only_certain) const {
 
 bool WaitGraph::Deadlocked() const { return std::ranges::count(Entangled(true), true) > 0; }
 
+bool WaitGraph::StrandsASurvivor() const {
+  const auto has_exited = [&](int32_t rank) { return job_.Find(rank)->exit.has_value(); };
+  const auto is_blocked = [&](const Arrival& arrival) {
+    return IsSurvivor(*job_.Find(arrival.rank)) && arrival.operation->open() &&
+           (!IsPointToPoint(arrival.operation->op) || BlocksForCertain(*arrival.operation));
+  };
+  return std::ranges::any_of(meetings_, [&](const Meeting& meeting) {
+    // Some other process may yet take a place in init_process_group, unless a launcher owns it.
+    if (meeting.is_rendezvous() && job_.launchers == Launchers::kWatching) return false;
+    return meeting.trustworthy && std::ranges::any_of(meeting.waiting, is_blocked) &&
+           (std::ranges::any_of(meeting.holding_up, has_exited) ||
+            std::ranges::any_of(meeting.gone, has_exited) ||
+            std::ranges::any_of(meeting.waiting, has_exited, &Arrival::rank));
+  });
+}
+
 std::vector<Ranks> WaitGraph::Cycles() const {
   // Of the entangled ranks, peel off those that no entangled rank waits for.
   std::vector<bool> in_cycle = Entangled(false);

@@ -11,12 +11,6 @@ bool Reduces(Op op) {
   return op == Op::kAllReduce || op == Op::kReduceScatter || op == Op::kReduce;
 }
 
-bool BlocksForCertain(const Operation& operation) {
-  if (operation.state == OpState::kFailed) return true;
-  if ((operation.flags & (kBackground | kSideStream)) != 0) return false;
-  return operation.wait == WaitState::kWaiting || (operation.flags & kAsync) == 0;
-}
-
 // Positive evidence that a rank is not waiting for this open operation.
 bool IsBusyElsewhere(const Digest& rank, const Operation& operation) {
   const bool on_device = (operation.flags & kOnDevice) != 0;
@@ -36,6 +30,12 @@ int64_t WaitedNs(const Operation& operation, const Digest& rank) {
 }
 
 }  // namespace
+
+bool BlocksForCertain(const Operation& operation) {
+  if (operation.state == OpState::kFailed) return true;
+  if ((operation.flags & (kBackground | kSideStream)) != 0) return false;
+  return operation.wait == WaitState::kWaiting || (operation.flags & kAsync) == 0;
+}
 
 Terms TermsOf(const Operation& operation) {
   return {operation.op, operation.agreed_bytes(), operation.peer,

@@ -46,6 +46,7 @@ struct Wait {
 using Terms = std::tuple<Op, int64_t, int32_t, uint8_t>;
 Terms TermsOf(const Operation& operation);
 Ranks RanksOf(const std::vector<Arrival>& arrivals);
+bool BlocksForCertain(const Operation& operation);
 
 class WaitGraph {
  public:
@@ -58,6 +59,8 @@ class WaitGraph {
   std::vector<Ranks> Cycles() const;
   // Whether some rank is provably blocked for ever.
   bool Deadlocked() const;
+  // Whether a rank that nothing has begun to stop waits for one that has exited.
+  bool StrandsASurvivor() const;
   // "rank 4 in all_reduce #9065 of group tp (train.py:131); ranks 0-3 behind it in ..."
   std::string DescribeWaiters(const Ranks& roots) const;
 

@@ -1,6 +1,7 @@
 // The monitor's side.
 
 #include <pybind11/chrono.h>
+#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
@@ -32,19 +33,51 @@ void BindSamples(py::module_& module) {
 
 void BindVerdict(py::module_& module) {
   using enum Teardown::Reason;
-  py::enum_<Teardown::Reason>(module, "Reason")
+  py::native_enum<Teardown::Reason>(module, "Reason", "enum.Enum")
       .value("LAUNCHER_SIGNALLED", kLauncherSignalled)
       .value("LAUNCHER_SAW_FAILURE", kLauncherSawFailure)
       .value("DEADLOCK", kDeadlock)
       .value("HANG_TIMEOUT", kHangTimeout)
-      .value("STARTUP_TIMEOUT", kStartupTimeout);
+      .value("STARTUP_TIMEOUT", kStartupTimeout)
+      .finalize();
   py::class_<Verdict>(module, "Verdict")
       .def_readonly("end", &Verdict::end)
+      .def_readonly("is_troubled", &Verdict::is_troubled)
       .def_property_readonly("findings", [](const Verdict& verdict) {
         py::list findings;
         for (const Finding& finding : verdict.findings) findings.append(ToDict(finding));
         return findings;
       });
+}
+
+void BindExchange(py::module_& module, py::class_<Node>& node) {
+  py::enum_<Detail>(module, "Detail")
+      .value("NONE", Detail::kNone)
+      .value("PULSE", Detail::kPulse)
+      .value("ALL", Detail::kAll);
+  node.def("note_failure",
+           [](Node& self, bool will_restart) {
+             self.NoteLauncher(will_restart ? Launchers::kRestarting : Launchers::kGivenUp);
+           })
+      .def("cadence",
+           [](const Node& self) {
+             return std::pair(Seconds(self.cadence().pulse_ns), Seconds(self.cadence().digests_ns));
+           })
+      .def("write_bulletin",
+           [](Node& self, Detail detail, int64_t orders_done, bool is_last) {
+             return py::bytes(self.WriteBulletin(detail, orders_done, is_last));
+           })
+      .def("has_urgent_news", &Node::HasUrgentNews)
+      .def("start_bulletins_over", [](Node& self) { self.bulletins().StartOver(); })
+      .def("receive", &Node::Receive, Unlocked())
+      .def("note_refusal", [](Node& self) { self.others().NoteRefusal(); })
+      .def("count_unseen_ranks", &Node::CountUnseenRanks)
+      .def("count_others", [](Node& self) { return self.others().size(); })
+      .def("others_are_up_to_date",
+           [](Node& self) { return self.others().AreUpToDate(MonotonicNs()); })
+      .def("others_have_done",
+           [](Node& self, int64_t order) { return self.others().HaveDone(order, MonotonicNs()); })
+      .def("others_are_gone", [](Node& self) { return self.others().AreGone(MonotonicNs()); });
 }
 
 }  // namespace
@@ -64,11 +97,14 @@ void BindMonitor(py::module_& module) {
             return Limits{Nanoseconds(warn_after), Nanoseconds(hang_timeout),
                           Nanoseconds(startup_timeout), threshold};
           }));
-  py::class_<Node>(module, "Node")
-      .def(py::init([](const std::filesystem::path& run, const std::string& launch,
-                       const std::string& name, const Limits& limits, bool is_only_node) {
-        return std::make_unique<Node>(JournalLocation{run, launch, name}, limits, is_only_node);
-      }))
+  py::class_<Origin>(module, "Origin")
+      .def(py::init([](const std::string& launch, const std::string& node, const py::str& job,
+                       const py::str& pod, double began_at) {
+        return Origin{launch, node, ToBytes(job), ToBytes(pod), began_at};
+      }));
+  py::class_<Node> node(module, "Node");
+  BindExchange(module, node);
+  node.def(py::init<const std::filesystem::path&, Origin, Limits, bool>())
       .def("expect", &Node::Expect)
       .def("give_up_on", &Node::GiveUpOn)
       .def("attach", &Node::Attach)
@@ -83,11 +119,14 @@ void BindMonitor(py::module_& module) {
            })
       .def("add_crash", [](Node& node, int32_t rank,
                            const py::list& stack) { node.Add(rank, Crash{ToStack(stack)}); })
-      .def("judge",
-           [](Node& node, bool whole_run) {
-             return node.Judge(whole_run ? Scope::kWholeRun : Scope::kPresent);
-           })
+      .def(
+          "judge",
+          [](Node& node, bool whole_run) {
+            return node.Judge(whole_run ? Scope::kWholeRun : Scope::kPresent);
+          },
+          Unlocked())
       .def("steps", &Node::Steps)
+      .def("ranks", &Node::Numbers)
       .def("running", &Node::Running)
       .def("wake_descriptors", &Node::WakeDescriptors)
       .def("flush", &Node::Flush, Unlocked())

@@ -110,7 +110,9 @@ py::dict ToDict(const Finding& finding) {
       "waiting"_a = ToText(finding.waiting), "suspects"_a = finding.suspects,
       "busiest"_a = finding.busiest, "cost"_a = finding.cost,
       "location"_a = finding.location ? py::object(FrameToDict(*finding.location)) : py::none(),
-      "stack"_a = ToList(finding.stack, FrameToDict), "figures"_a = finding.figures);
+      "stack"_a = ToList(finding.stack, FrameToDict), "figures"_a = finding.figures,
+      "job_id"_a = finding.job_id.empty() ? py::object(py::none()) : ToText(finding.job_id),
+      "hosts"_a = ToList(finding.hosts, ToText), "pods"_a = ToList(finding.pods, ToText));
 }
 
 void BindReader(py::module_& module) {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <variant>
 
+#include "record/contacts.h"
 #include "record/digest.h"
 #include "record/ring.h"
 
@@ -30,9 +31,15 @@ struct Announcement {
   STEPWATCH_FIELDS(finding_id, unix_seconds)
 };
 
+// What the judging node has of a rank elsewhere, whose own record may be lost with its node.
+struct Copy {
+  Digest digest;
+  STEPWATCH_FIELDS(digest)
+};
+
 struct Chunk {
-  int32_t rank = -1;  // -1 for limits and announcements
-  std::variant<Digest, EventRun, Note, Limits, Announcement> body;
+  int32_t rank = -1;  // -1 for what is about no one rank
+  std::variant<Digest, EventRun, Note, Limits, Announcement, Contacts, Copy> body;
   STEPWATCH_FIELDS(rank, body)
 };
 

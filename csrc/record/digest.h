@@ -16,13 +16,26 @@
 
 namespace stepwatch {
 
+// The monitor that watches a rank, and what the scheduler calls its surroundings.
+struct Origin {
+  std::string launch;  // equal on all nodes of one attempt
+  std::string node;    // unique within it
+  std::string job;     // empty if unknown, as is the next
+  std::string pod;
+  double began_at = 0;  // Unix seconds, on this node's clock
+  STEPWATCH_FIELDS(launch, node, job, pod, began_at)
+};
+
 struct Identity {
   int32_t rank = 0;
   int32_t world_size = 1;
   int32_t pid = 0;
   std::string host;
   std::vector<std::string> framework_paths;  // frames under these are not the user's code
-  STEPWATCH_FIELDS(rank, world_size, pid, host, framework_paths)
+  Origin origin;
+  STEPWATCH_FIELDS(rank, world_size, pid, host, framework_paths, origin)
+
+  bool is_possible() const { return rank >= 0 && rank < world_size && world_size <= kMaxWorldSize; }
 };
 
 // A host operation is reached as soon as it is enqueued.

@@ -16,6 +16,10 @@ constexpr int64_t kCpuDelaysEveryNs = kSecond / 2;
 constexpr int64_t kRestPerSpeedPass = 1000;
 constexpr int64_t kStepsOfAShortHistory = 256;
 constexpr int64_t kLongestRestNs = 5 * kSecond;
+// A monitor imports torch before it can report.
+constexpr int64_t kTimeToReportNs = 10 * kSecond;
+// Beyond this, the judge's own files would be too large to hold every rank.
+constexpr int32_t kMostRanksCopied = 1024;
 
 bool HasWorked(const Digest& rank) {
   return rank.next_event > 0 && (!rank.groups.empty() || rank.steps > 0);
@@ -28,15 +32,19 @@ const WatchedProcess& Node::Rank::Deciding() const {
   return launched && !HasWorked(digester.digest()) ? *launched : process;
 }
 
-Node::Node(JournalLocation location, Limits limits, bool is_only_node)
-    : journal_(std::move(location)), limits_(limits), is_only_node_(is_only_node) {}
+Node::Node(const std::filesystem::path& run, Origin origin, Limits limits, bool is_only_node)
+    : journal_({run, origin.launch, origin.node}),
+      origin_(std::move(origin)),
+      limits_(limits),
+      is_only_node_(is_only_node) {}
 
-Node::Rank& Node::Insert(const Identity& identity) {
-  if (identity.rank < 0 || identity.rank >= identity.world_size ||
-      identity.world_size > kMaxWorldSize) {
+Node::Rank& Node::Insert(Identity identity) {
+  if (!identity.is_possible()) {
     throw std::invalid_argument(absl::StrCat("rank ", identity.rank, " of ", identity.world_size,
                                              " is impossible; check RANK and WORLD_SIZE"));
   }
+  identity.origin = origin_;
+  world_size_ = std::max(world_size_, identity.world_size);
   const int64_t now_ns = MonotonicNs();
   Digest digest{.identity = identity, .tick = {.now_ns = now_ns}, .progress_ns = now_ns};
   const auto before = ranks_.find(identity.rank);
@@ -143,19 +151,80 @@ void Node::Announce(const std::string& finding_id, double unix_seconds) {
   }
 }
 
-Verdict Node::Judge(Scope scope) {
+std::vector<const Digest*> Node::Digests() const {
   std::vector<const Digest*> digests;
   for (const auto& [number, rank] : ranks_) digests.push_back(&rank.digester.digest());
-  Job job = JobOf(digests, limits_);
-  job.has_other_nodes = !is_only_node_ && std::ssize(digests) < job.size();
-  if (has_unrecorded_rank_) job.limits.hang_timeout_ns = job.limits.startup_timeout_ns = 0;
-  if (const int64_t now_ns = MonotonicNs();
-      scope == Scope::kPresent && (now_ns >= speed_is_due_ns_ || Steps() < kStepsOfAShortHistory)) {
-    speed_ = JudgeSpeed(job, true);
-    speed_is_due_ns_ =
-        now_ns + std::min(kRestPerSpeedPass * (MonotonicNs() - now_ns), kLongestRestNs);
+  return digests;
+}
+
+int64_t Node::CountMishaps() const {
+  int64_t count = static_cast<int64_t>(launcher_);
+  for (const Digest* rank : Digests()) {
+    count += (rank->failed_ns != 0) + (rank->left_ns != 0) + rank->raised.has_value() +
+             rank->teardown.has_value() + rank->exit.has_value();
   }
-  Verdict verdict = scope == Scope::kPresent ? stepwatch::Judge(job, scope, speed_)
+  return count;
+}
+
+bool Node::HasUrgentNews() const {
+  return CountMishaps() != mishaps_told_ || !bulletins_.is_complete();
+}
+
+std::string Node::WriteBulletin(Detail detail, int64_t orders_done, bool is_last) {
+  const std::vector<const Digest*> ranks = Digests();
+  if (detail == Detail::kAll) mishaps_told_ = CountMishaps();
+  const bool has_left = std::ranges::all_of(
+      ranks, [](const Digest* rank) { return rank->left_ns != 0 || rank->exit; });
+  return bulletins_.Write(ranks, detail,
+                          {orders_done, launcher_, has_unrecorded_rank_, has_left, is_last});
+}
+
+int64_t Node::CountUnseenRanks() const {
+  return world_size_ - static_cast<int64_t>(ranks_.size() + others_.CountRanks());
+}
+
+Contacts Node::Testify() const {
+  Contacts contacts = others_.Testify(MonotonicNs(), is_closing_);
+  contacts.witness = origin_.node;
+  contacts.is_judge = ranks_.contains(0);
+  return contacts;
+}
+
+// Whether ranks with no record may be at work, as opposed to not having started.
+bool Node::MayRunElsewhere(const Job& job) const {
+  if (std::ranges::count(job.by_rank, nullptr) == 0) return false;
+  if (others_.empty()) return !is_only_node_;
+  const auto has_trained = [](const Digest* rank) {
+    return rank != nullptr && (rank->steps > 0 || rank->operations > 0);
+  };
+  return !job.has_copies || std::ranges::any_of(job.by_rank, has_trained) ||
+         MonotonicNs() - others_.latest_arrival_ns() < kTimeToReportNs;
+}
+
+Job Node::WholeJob() const {
+  Job job = JobOf(Digests(), limits_);
+  job.launchers = launcher_;
+  if (others_.AddTo(job) || has_unrecorded_rank_) {
+    job.limits.hang_timeout_ns = job.limits.startup_timeout_ns = 0;
+  }
+  job.contacts = {Testify()};
+  job.has_other_nodes = MayRunElsewhere(job);
+  return job;
+}
+
+const Verdict& Node::SpeedOf(const Job& job) {
+  if (const int64_t now_ns = MonotonicNs(); now_ns >= speed_is_due_ns_) {
+    speed_ = JudgeSpeed(job, true);
+    const bool is_small = Steps() < kStepsOfAShortHistory && job.size() <= kMostRanksCopied;
+    const int64_t rest_ns = std::min(kRestPerSpeedPass * (MonotonicNs() - now_ns), kLongestRestNs);
+    speed_is_due_ns_ = is_small ? 0 : now_ns + rest_ns;
+  }
+  return speed_;
+}
+
+Verdict Node::Judge(Scope scope) {
+  const Job job = WholeJob();
+  Verdict verdict = scope == Scope::kPresent ? stepwatch::Judge(job, scope, SpeedOf(job))
                                              : stepwatch::Judge(job, scope);
   StampDetectionTimes(verdict, detection_times_);
   return verdict;
@@ -165,6 +234,12 @@ int64_t Node::Steps() const {
   int64_t steps = 0;
   for (const auto& [number, rank] : ranks_) steps = std::max(steps, rank.digester.digest().steps);
   return steps;
+}
+
+Ranks Node::Numbers() const {
+  Ranks numbers;
+  for (const auto& [number, rank] : ranks_) numbers.push_back(number);
+  return numbers;
 }
 
 std::map<int32_t, int32_t> Node::Running() const {
@@ -192,7 +267,21 @@ std::vector<Chunk> Node::Snapshot() const {
     chunks.push_back({.body = Announcement{id, time}});
   }
   for (const auto& [number, rank] : ranks_) chunks.push_back({number, rank.digester.digest()});
+  chunks.push_back({.body = Testify()});
+  const bool copies_all = is_closing_ && world_size_ <= kMostRanksCopied;
+  std::ranges::move(others_.Copies(MonotonicNs(), !copies_all, kMostRanksCopied),
+                    std::back_inserter(chunks));
   return chunks;
+}
+
+// The record of a lost node may never be seen again, so its last digests are kept here.
+void Node::JournalContacts() {
+  const Contacts contacts = Testify();
+  journal_.Append({.body = contacts});
+  if (std::exchange(absences_journalled_, contacts.absent.size()) < contacts.absent.size()) {
+    for (const Chunk& copy : others_.Copies(MonotonicNs(), true, kMostRanksCopied))
+      journal_.Append(copy);
+  }
 }
 
 bool Node::Flush(std::chrono::nanoseconds patience) {
@@ -201,10 +290,12 @@ bool Node::Flush(std::chrono::nanoseconds patience) {
   for (const auto& [number, rank] : ranks_) {
     journal_.Append({number, Note(rank.digester.digest().tick)});
   }
+  if (!others_.empty()) JournalContacts();
   return journal_.Flush(patience);
 }
 
 bool Node::Close(std::chrono::nanoseconds patience) {
+  is_closing_ = true;
   if (ranks_.empty()) return true;
   if (!journal_.HasSegment()) journal_.BeginSegment(Snapshot());
   // A closing snapshot makes up for any damage before it.

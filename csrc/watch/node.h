@@ -1,5 +1,6 @@
 // The monitor's view of one attempt on one node: it drains the ranks' rings into their digests
-// and into the journal. No method waits for storage beyond the patience that it is given.
+// and into the journal. On the node that judges, other nodes' digests join them. No method waits
+// for storage beyond the patience that it is given.
 #pragma once
 
 #include <chrono>
@@ -14,13 +15,14 @@
 #include "record/journal.h"
 #include "record/ring.h"
 #include "telemetry/watched_process.h"
+#include "watch/other_nodes.h"
 #include "watch/report.h"
 
 namespace stepwatch {
 
 class Node {
  public:
-  Node(JournalLocation location, Limits limits, bool is_only_node);
+  Node(const std::filesystem::path& run, Origin origin, Limits limits, bool is_only_node);
 
   // A process that the launcher has started, and that will attach once it imports torch.
   void Expect(const Identity& identity);
@@ -35,11 +37,24 @@ class Node {
   // The launcher's own word on how its child ended.
   void ReportExit(int32_t rank, int wait_status);
   void TearDown(Teardown::Reason reason, int signal);
+  void NoteLauncher(Launchers state) { launcher_ = state; }
   void Announce(const std::string& finding_id, double unix_seconds);
+
+  // The rest of the exchange takes a node that has a rank.
+  Cadence cadence() const { return Cadence::Of(world_size_, ranks_.size()); }
+  std::string WriteBulletin(Detail detail, int64_t orders_done, bool is_last);
+  // Whether some rank has failed, ended or begun to be stopped since the last whole bulletin.
+  bool HasUrgentNews() const;
+  BulletinWriter& bulletins() { return bulletins_; }
+  void Receive(std::string_view bulletin) { others_.Receive(bulletin, world_size_, MonotonicNs()); }
+  OtherNodes& others() { return others_; }
+  // Those that are neither here nor on a node that has reported.
+  int64_t CountUnseenRanks() const;
 
   Verdict Judge(Scope scope);
   // How many steps the furthest rank has ended.
   int64_t Steps() const;
+  Ranks Numbers() const;
   // The processes that still run, by rank.
   std::map<int32_t, int32_t> Running() const;
   std::vector<int> WakeDescriptors() const;
@@ -61,16 +76,31 @@ class Node {
     const WatchedProcess& Deciding() const;
   };
 
-  Rank& Insert(const Identity& identity);
+  Rank& Insert(Identity identity);
   void Poll(int32_t number, Rank& rank);
   void NoteCpuDelays(int32_t number, Rank& rank, int64_t now_ns);
+  std::vector<const Digest*> Digests() const;
+  int64_t CountMishaps() const;
+  Job WholeJob() const;
+  bool MayRunElsewhere(const Job& job) const;
+  const Verdict& SpeedOf(const Job& job);
+  Contacts Testify() const;
+  void JournalContacts();
   std::vector<Chunk> Snapshot() const;
 
   Journal journal_;
+  Origin origin_;
   Limits limits_;
   bool is_only_node_;
   bool has_unrecorded_rank_ = false;
+  bool is_closing_ = false;
+  Launchers launcher_ = Launchers::kWatching;
+  int32_t world_size_ = 0;
   std::map<int32_t, Rank> ranks_;
+  BulletinWriter bulletins_;
+  int64_t mishaps_told_ = 0;
+  OtherNodes others_;
+  size_t absences_journalled_ = 0;
   DetectionTimes detection_times_;
   Verdict speed_;
   int64_t speed_is_due_ns_ = 0;

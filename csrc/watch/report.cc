@@ -33,6 +33,10 @@ std::string ReadFile(const fs::path& path) {
   return bytes;
 }
 
+bool IsOf(int32_t rank, const Digest& digest) {
+  return digest.identity.rank == rank && digest.identity.is_possible();
+}
+
 class Replay {
  public:
   void ReadNode(const std::vector<fs::path>& segments) {
@@ -41,7 +45,22 @@ class Replay {
     digesters_.clear();
   }
 
+  // Where a rank's own record is missing or stops sooner. Returns whether any was needed.
+  bool FallBackOnCopies() {
+    bool has_copies = false;
+    for (auto& [rank, copy] : copies_) {
+      const auto own = digests.find(rank);
+      if (own == digests.end() ||
+          (!own->second.exit && own->second.tick.now_ns < copy.tick.now_ns)) {
+        digests[rank] = std::move(copy);
+        has_copies = true;
+      }
+    }
+    return has_copies;
+  }
+
   std::map<int32_t, Digest> digests;
+  std::map<std::string, Contacts> contacts;
   Limits limits;
   DetectionTimes detection_times;
   std::vector<std::string> problems;
@@ -74,11 +93,7 @@ class Replay {
     const auto digester = digesters_.find(chunk.rank);
     const bool known = digester != digesters_.end();
     if (auto* snapshot = std::get_if<Digest>(&chunk.body)) {
-      const Identity& identity = snapshot->identity;
-      if (identity.rank != chunk.rank || identity.rank < 0 ||
-          identity.rank >= identity.world_size || identity.world_size > kMaxWorldSize) {
-        return;
-      }
+      if (!IsOf(chunk.rank, *snapshot)) return;
       known ? digester->second.Restore(std::move(*snapshot))
             : void(digesters_.emplace(chunk.rank, std::move(*snapshot)));
     } else if (const auto* run = std::get_if<EventRun>(&chunk.body); run != nullptr && known) {
@@ -89,16 +104,24 @@ class Replay {
       limits = *written;
     } else if (const auto* announced = std::get_if<Announcement>(&chunk.body)) {
       detection_times.emplace(announced->finding_id, announced->unix_seconds);
+    } else if (const auto* told = std::get_if<Contacts>(&chunk.body)) {
+      contacts[told->witness] = *told;
+    } else if (auto* copy = std::get_if<Copy>(&chunk.body)) {
+      if (IsOf(chunk.rank, copy->digest)) copies_[chunk.rank] = std::move(copy->digest);
     }
   }
 
   std::map<int32_t, Digester> digesters_;
+  std::map<int32_t, Digest> copies_;
 };
 
 Job JobOf(const Report& report) {
   std::vector<const Digest*> digests;
   for (const Digest& digest : report.digests) digests.push_back(&digest);
-  return stepwatch::JobOf(digests, report.limits);
+  Job job = stepwatch::JobOf(digests, report.limits);
+  job.has_copies = report.has_copies;
+  job.contacts = report.contacts;
+  return job;
 }
 
 Report ReadAttempt(const fs::path& folder) {
@@ -113,7 +136,8 @@ Report ReadAttempt(const fs::path& folder) {
             : absl::StrCat("nothing in ", folder.string(),
                            " is usable: ", replay.problems.front()));
   }
-  Report report{.limits = replay.limits};
+  Report report{.limits = replay.limits, .has_copies = replay.FallBackOnCopies()};
+  for (const auto& [node, contacts] : replay.contacts) report.contacts.push_back(contacts);
   for (auto& [rank, digest] : replay.digests) report.digests.push_back(std::move(digest));
   const Job job = JobOf(report);
   report.world_size = job.size();

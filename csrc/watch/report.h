@@ -20,6 +20,8 @@ struct Report {
   int32_t world_size = 0;
   Limits limits;
   std::vector<Digest> digests;  // by rank, without the missing ones
+  bool has_copies = false;
+  std::vector<Contacts> contacts;
   Verdict verdict;
 };
 

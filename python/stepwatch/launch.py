@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -14,7 +15,9 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
+_SCHEDULERS_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_JOB_VARIABLES = (*_SCHEDULERS_JOB_VARIABLES, "TORCHELASTIC_RUN_ID")
+_MPIRUN_VARIABLES = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
 _LAUNCH_VARIABLES = (
     *_JOB_VARIABLES,
     "SLURM_STEP_ID",
@@ -32,6 +35,18 @@ class Place:
     world_size: int
 
 
+class Meeting(NamedTuple):
+    """The address of the job's own store."""
+
+    host: str
+    port: int
+
+    @classmethod
+    def from_environment(cls) -> "Meeting | None":
+        host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+        return cls(host, int(port)) if host and port.isdecimal() else None
+
+
 @dataclass(frozen=True)
 class Launch:
     """One start of a job, as seen from one node."""
@@ -46,13 +61,35 @@ class Launch:
         facts = [world_size, *(environment.get(name) for name in _LAUNCH_VARIABLES)]
         # Ranks in separate containers cannot see each other's processes, so each needs a monitor.
         container = Path("/proc/self/ns/pid").stat().st_ino
-        node = _file_name(f"{socket.gethostname()}-{environment.get('GROUP_RANK', container)}")
+        node = _file_name(f"{host_name()}-{environment.get('GROUP_RANK', container)}")
         if local_size := environment.get("LOCAL_WORLD_SIZE"):
             is_only_node = local_size == str(world_size)
         else:
             is_local = environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
             is_only_node = world_size == 1 or is_local or environment.get("SLURM_NNODES") == "1"
         return cls(digest_of(facts), node, is_only_node, container)
+
+
+def host_name() -> str:
+    """The scheduler's name for this machine, if it gives one: a container has a name of its own."""
+    # mpirun may pass the first node's variables on to the others.
+    is_copied = any(name in os.environ for name in _MPIRUN_VARIABLES)
+    by_slurm = "" if is_copied else os.environ.get("SLURMD_NODENAME")
+    return by_slurm or _on_kubernetes("NODE_NAME") or socket.gethostname()
+
+
+def job_id() -> str:
+    ids = filter(None, map(os.environ.get, _SCHEDULERS_JOB_VARIABLES))
+    return next(ids, "") or _on_kubernetes("JOB_NAME")
+
+
+def pod_name() -> str:
+    return _on_kubernetes("POD_NAME", socket.gethostname())
+
+
+def _on_kubernetes(variable: str, default: str = "") -> str:
+    """Elsewhere, these names mean other things."""
+    return os.environ.get(variable, default) if "KUBERNETES_SERVICE_HOST" in os.environ else ""
 
 
 def place_from_environment() -> Place | None:

@@ -5,10 +5,10 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from stepwatch import _core
+from stepwatch.storage.location import Location, parse_location
 
 _SECONDS_PER_UNIT = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST_SECONDS = 365 * 86400.0
@@ -47,12 +47,6 @@ def parse_steps(value: int | str) -> int:
     return int(text)
 
 
-def parse_folder(value: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(value):
-        raise ValueError(f"{value!r} is a URL; give a folder on a local or shared file system")
-    return Path(value).expanduser().absolute()
-
-
 def _option(default: object, parse: Callable[[Any], object], metavar: str, text: str) -> Any:
     metadata = {"parse": parse, "metavar": metavar, "help": text}
     return dataclasses.field(default=default, metadata=metadata)
@@ -62,8 +56,8 @@ def _option(default: object, parse: Callable[[Any], object], metavar: str, text:
 class Options:
     """Durations are in seconds."""
 
-    dir: Path | None = _option(
-        None, parse_folder, "DIR", "where the record goes (default: under ./stepwatch-runs)"
+    dir: Location | None = _option(
+        None, parse_location, "DIR", "where the record goes (default: under ./stepwatch-runs)"
     )
     hang_timeout: float | None = _option(
         None, parse_duration, "T", "end the job after T without progress, from its first step on"

@@ -12,7 +12,7 @@ import torch
 
 from stepwatch import _core, adapter, hooks, launch, live, marks
 from stepwatch.hooks import compiler, distributed, exceptions, optimizer
-from stepwatch.launch import Place
+from stepwatch.launch import Meeting, Place
 from stepwatch.messages import say
 from stepwatch.monitor import client
 from stepwatch.options import Options
@@ -24,6 +24,7 @@ _PR_SET_PTRACER = 0x59616D61
 _options: Options | None = None
 _attempted = False
 _place: Place | None = None
+_monitor: client.Connection | None = None
 
 
 def arm(options: Options) -> None:
@@ -53,23 +54,25 @@ def _attach_at_first_step() -> None:
         _attach(place or Place(0, 1))
 
 
-def _attach(place: Place) -> Place | None:
+def _attach(place: Place, meeting: Meeting | None = None) -> Place | None:
     """Start recording, once. Returns the place that is being recorded, if any."""
-    global _attempted, _place
+    global _attempted, _monitor, _place
     if not _attempted and _options is not None:
         _attempted = True
         marks.state.attach_late = None
         os.environ[OWNER_VARIABLE] = str(os.getpid())
         try:
-            _start(place, _options)
+            _monitor = _start(place, _options)
             _place = place
         except Exception as error:
             say(f"rank {place.rank} is NOT RECORDING, and training goes on: {error}")
             client.decline(place)
+    if _place is not None and _monitor is not None:
+        _monitor.meet_at(meeting or Meeting.from_environment())
     return _place
 
 
-def _start(place: Place, options: Options) -> None:
+def _start(place: Place, options: Options) -> client.Connection:
     if options.dir is None:
         options = dataclasses.replace(options, dir=launch.default_directory("default"))
     library = adapter.ensure()
@@ -91,6 +94,7 @@ def _start(place: Place, options: Options) -> None:
     atexit.register(_finish, monitor)
     live.board = monitor.board
     marks.start_recording()
+    return monitor
 
 
 def _finish(monitor: client.Connection) -> None:

@@ -1,6 +1,7 @@
 """Runs torchrun itself, with an agent that keeps the monitor informed."""
 
 import contextlib
+import dataclasses
 import os
 import secrets
 import signal
@@ -9,17 +10,19 @@ import sys
 from typing import Any
 
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.api import WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.launcher import api as launcher_api
 
 from stepwatch import hooks, rank
-from stepwatch.launch import Launch
+from stepwatch.attempts import Agreement
+from stepwatch.launch import Launch, Meeting
 from stepwatch.messages import say
 from stepwatch.monitor import channel, client
 from stepwatch.options import Options
 
-_MONITOR_EXIT_SECONDS = 15
+_MONITOR_EXIT_SECONDS = 60  # it sees the other nodes out, and then flushes
 
 
 class _Attempt:
@@ -34,10 +37,16 @@ class _Attempt:
         self._wait_statuses: dict[int, int] = {}
         self._stopped = False
 
-    def expect(self, pids: dict[int, int], world_size: int) -> None:
+    def expect(self, pids: dict[int, int], world_size: int, meeting: Meeting) -> None:
         self._pids = pids
         paths = hooks.framework_paths()
-        self._ask("expect", pids=list(pids.items()), world_size=world_size, framework_paths=paths)
+        self._ask(
+            "expect",
+            pids=list(pids.items()),
+            world_size=world_size,
+            framework_paths=paths,
+            meeting=meeting,
+        )
 
     def has_failed(self) -> bool:
         """Peeks at the workers without reaping them, which is torchrun's to do."""
@@ -51,12 +60,13 @@ class _Attempt:
             self._lose_monitor(f"it exited with status {self._monitor.returncode}")
         return any(self._wait_statuses.values())
 
-    def stop(self, signal_number: int) -> None:
+    def stop(self, signal_number: int, will_restart: bool) -> None:
         """Returns once the evidence is durable. `signal_number` is 0 unless we got one."""
         if not self._stopped:
             self._stopped = True
             self.has_failed()
-            self._ask("stop", signal=signal_number, exits=list(self._wait_statuses.items()))
+            exits = list(self._wait_statuses.items())
+            self._ask("stop", signal=signal_number, will_restart=will_restart, exits=exits)
 
     def finish(self) -> bool:
         """Waits for the last flush. Returns whether the monitor ended the job."""
@@ -65,7 +75,7 @@ class _Attempt:
             self._monitor.wait(_MONITOR_EXIT_SECONDS if reply else 0)
         except subprocess.TimeoutExpired:
             self._monitor.kill()
-        return bool(reply.get("ended_job"))
+        return bool(reply.get("ended_for"))
 
     def _ask(self, request: str, **fields: Any) -> channel.Message:
         if self._connection is not None:
@@ -85,18 +95,10 @@ class _Attempts:
         self._options = options
         self.current: _Attempt | None = None
 
-    def begin(self, group: Any, restarts: int) -> _Attempt:
-        self.finish()
-        worker_environment = {
-            **os.environ,
-            "TORCHELASTIC_RUN_ID": group.spec.rdzv_handler.get_run_id(),
-            "TORCHELASTIC_RESTART_COUNT": str(restarts),
-            "MASTER_PORT": str(group.master_port),
-            "GROUP_RANK": str(group.group_rank),
-            "LOCAL_WORLD_SIZE": str(len(group.workers)),
-        }
-        launch = Launch.of(worker_environment, group.workers[0].world_size)
-        self.current = _Attempt(self._options, launch)
+    def begin(self, group: Any, token: str) -> _Attempt:
+        placed = {"GROUP_RANK": str(group.group_rank), "LOCAL_WORLD_SIZE": str(len(group.workers))}
+        launch = Launch.of(placed, group.workers[0].world_size)
+        self.current = _Attempt(self._options, dataclasses.replace(launch, key=token))
         return self.current
 
     def finish(self) -> bool:
@@ -105,27 +107,42 @@ class _Attempts:
 
 
 def _watched_agent(attempts: _Attempts) -> type:
+    agreement = Agreement()
+
     class WatchedAgent(LocalElasticAgent):  # type: ignore[misc]
+        def _rendezvous(self, worker_group: Any) -> None:
+            attempts.finish()
+            agreement.before_rendezvous(worker_group)
+            super()._rendezvous(worker_group)
+            agreement.after_rendezvous(worker_group)
+
         def _start_workers(self, worker_group: Any) -> dict[int, Any]:
-            restarts = worker_group.spec.max_restarts - self._remaining_restarts
-            attempt = attempts.begin(worker_group, restarts)
+            attempt = attempts.begin(worker_group, agreement.token)
             pids: dict[int, Any] = super()._start_workers(worker_group)
             workers = worker_group.workers
             attempt.expect(
-                {w.global_rank: pids[w.local_rank] for w in workers}, workers[0].world_size
+                {w.global_rank: pids[w.local_rank] for w in workers},
+                workers[0].world_size,
+                Meeting(worker_group.master_addr, worker_group.master_port),
             )
             return pids
 
         def _monitor_workers(self, worker_group: Any) -> Any:
             # On a failure torchrun ends the other workers inside this very call.
             if attempts.current is not None and attempts.current.has_failed():
-                attempts.current.stop(0)
+                attempts.current.stop(0, will_restart=self._remaining_restarts > 0)
             return super()._monitor_workers(worker_group)
+
+        def _restart_workers(self, worker_group: Any) -> None:
+            if attempts.current is not None:  # as when another node wants to join
+                attempts.current.stop(0, will_restart=True)
+            super()._restart_workers(worker_group)
 
         def _shutdown(self, *args: Any, **kwargs: Any) -> None:
             error = sys.exc_info()[1]
-            if attempts.current is not None:
-                attempts.current.stop(error.sigval if isinstance(error, SignalException) else 0)
+            if attempts.current is not None and self._worker_group.state != WorkerState.SUCCEEDED:
+                signal_number = error.sigval if isinstance(error, SignalException) else 0
+                attempts.current.stop(signal_number, will_restart=False)
             super()._shutdown(*args, **kwargs)
 
     return WatchedAgent

@@ -35,7 +35,12 @@ class SimulatedRank {
   // Each rank has a clock of its own, and the clocks are far apart.
   SimulatedRank(int32_t rank, int32_t world_size, int32_t host)
       : now_ns(kSecond * (1000 + 977 * (rank % 7))),
-        digester_({.identity = {rank, world_size, 100 + rank, "n" + std::to_string(host)},
+        digester_({.identity = {rank,
+                                world_size,
+                                100 + rank,
+                                "n" + std::to_string(host),
+                                {},
+                                {.node = "n" + std::to_string(host)}},
                    .progress_ns = now_ns}) {
     Add(Group{.id = ++groups_,
               .key = 1,

@@ -48,8 +48,6 @@ double PlainMean(std::span<const float> values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
-double LowerMedian(std::span<const float> values) { return Quantile(values, 0.499); }
-
 // Nothing is gained where nobody waited.
 std::vector<float> GainInWaiting(const StepTable& table, Rows rows, const Cure& cure,
                                  bool is_balanced = false) {

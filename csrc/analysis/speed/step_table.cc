@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <map>
+#include <utility>
 
 #include "analysis/speed/costs.h"
 #include "analysis/speed/roles.h"
@@ -35,13 +36,38 @@ void ForEachStep(std::span<const StepRow> rows, const Digest& rank, Visit visit)
   }
 }
 
-std::vector<StepRow> ChooseRows(const std::vector<Column>& columns) {
-  std::vector<const Digest*> ranks = {std::ranges::max(columns, {}, [](const Column& column) {
-                                        return column.digest->steps;
-                                      }).digest};
+std::vector<const Digest*> RanksThatGiveRows(const StepTable& table) {
+  const std::vector<Column>& columns = table.columns;
+  const auto steps = [](const Column& column) { return column.digest->steps; };
+  const auto kept = [](const Column& column) {
+    return std::pair(column.digest->thinning, column.digest->steps);
+  };
+  // A copy may hold far fewer steps than its original, and only those can be compared.
+  if (table.job->has_copies) return {std::ranges::max(columns, {}, kept).digest};
+  std::vector<const Digest*> ranks = {std::ranges::max(columns, {}, steps).digest};
   for (const size_t column : SampleOf(columns.size(), kRanksThatGiveRows)) {
     ranks.push_back(columns[column].digest);
   }
+  return ranks;
+}
+
+// In a step that some node has not told of, the rank that came last may be missing.
+void RuleOutUntoldSteps(const StepTable& table, std::vector<uint8_t>& is_unfit) {
+  const auto node_of = [&](size_t column) -> const std::string& {
+    return table.columns[column].digest->identity.origin.node;
+  };
+  std::vector<uint8_t> is_told(table.rows.size());
+  for (size_t column = 0; column < table.columns.size(); ++column) {
+    const std::span<const float> work = table.Own(column);
+    for (size_t row = 0; row < work.size(); ++row) is_told[row] |= work[row] > 0;
+    if (column + 1 < table.columns.size() && node_of(column + 1) == node_of(column)) continue;
+    for (size_t row = 0; row < work.size(); ++row) {
+      is_unfit[row] |= std::exchange(is_told[row], 0) == 0;
+    }
+  }
+}
+
+std::vector<StepRow> ChooseRows(const std::vector<const Digest*>& ranks) {
   using Step = std::pair<int64_t, int64_t>;
   std::vector<Step> steps;
   for (const Digest* rank : ranks) {
@@ -157,7 +183,7 @@ StepTable TableOf(const Job& job) {
   if (table.columns.empty()) return table;
   table.sees_all_ranks = std::ssize(table.columns) == job.size();
   InferRoles(table);
-  table.rows = ChooseRows(table.columns);
+  table.rows = ChooseRows(RanksThatGiveRows(table));
   table.own.resize(table.columns.size() * table.rows.size());
 
   std::vector<uint32_t> counts(table.rows.size());
@@ -178,6 +204,7 @@ StepTable TableOf(const Job& job) {
                   ++counts[row];
                 });
   }
+  if (job.has_copies) RuleOutUntoldSteps(table, is_unfit);
   std::vector<size_t> kept;
   for (size_t index = 0; index < table.rows.size(); ++index) {
     // All ranks wait for one that saves, and the one that was not timed may have come last.

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stepwatch import _core, marks
+from stepwatch import _core, marks, stopping
 from stepwatch.checkpoint import interval
 from stepwatch.checkpoint.loading import Load, find_candidates
 from stepwatch.checkpoint.peers import Peers, check_joined, peers_of
 from stepwatch.checkpoint.saving import Saved, Saver, finish_saves
 from stepwatch.hooks import losses
-from stepwatch.options import parse_duration, parse_folder
+from stepwatch.options import parse_duration
+from stepwatch.storage.location import parse_location
 
 DEFAULT_TIMEOUT_SECONDS = 600
 _LARGEST_STEP = 10**18 - 1
@@ -63,7 +64,7 @@ class Checkpointer:
         process_group: Any = None,
         no_dist: bool = False,
     ) -> None:
-        self.dir = parse_folder(dir)
+        self.dir = parse_location(dir)
         if self.dir.exists() and not self.dir.is_dir():
             raise NotADirectoryError(f"{self.dir} is a file; checkpoints need a folder")
         if every is not None and mtbf is not None:
@@ -144,7 +145,7 @@ class Checkpointer:
                 names = peers.broadcast(lambda: find_candidates(self.dir, wanted), self._patience)
                 folders = [self.dir / name for name in names]
             else:
-                folders = [parse_folder(path)]
+                folders = [parse_location(path)]
                 finish_saves(folders[0])
                 peers.broadcast(lambda: _check_is_checkpoint(folders[0]), self._patience)
             if not folders:
@@ -162,6 +163,8 @@ class Checkpointer:
     def due(self, step: int) -> bool:
         """Whether to save after this step. Call it at every step; all ranks get one answer."""
         step = _whole_number("step", step, 0)
+        if stopping.is_agreed(step):
+            return True
         if self._every_steps is not None:
             return step > 0 and step % self._every_steps == 0
         if self._timetable is None:

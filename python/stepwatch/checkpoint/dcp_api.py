@@ -15,7 +15,7 @@ from stepwatch import _core, marks
 from stepwatch.checkpoint.checkpointer import DEFAULT_TIMEOUT_SECONDS
 from stepwatch.checkpoint.peers import peers_of
 from stepwatch.checkpoint.saving import Saved, Saver
-from stepwatch.options import parse_folder
+from stepwatch.storage.location import parse_location
 
 _saver = Saver(DEFAULT_TIMEOUT_SECONDS, portable=False)
 
@@ -87,7 +87,7 @@ def async_save(
         checkpoint_id = checkpoint_id or storage_writer.path
     if checkpoint_id is None:
         raise ValueError("give checkpoint_id, the folder to save to")
-    folder = parse_folder(checkpoint_id)
+    folder = parse_location(checkpoint_id)
     if storage_writer and not storage_writer.overwrite and (folder / ".metadata").exists():
         raise FileExistsError(f"{folder} holds a checkpoint, and the writer has overwrite=False")
 

@@ -9,15 +9,16 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from urllib.parse import urlparse
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
 from stepwatch import _core, launch, marks
 from stepwatch.hooks import exceptions, wrap
-from stepwatch.launch import Place
+from stepwatch.launch import Meeting, Place
 
-Attach = Callable[[Place], Place | None]
+Attach = Callable[[Place, Meeting | None], Place | None]
 
 
 class _Join:
@@ -44,6 +45,21 @@ class _Join:
         _core.finish_join(self._operation)
 
 
+def _meeting_in(url: str) -> Meeting | None:
+    with contextlib.suppress(ValueError):  # torch reports a bad URL
+        if (parts := urlparse(url)).scheme == "tcp" and parts.hostname and parts.port:
+            return Meeting(parts.hostname, parts.port)
+    return None
+
+
+def _meeting_of(store: Any) -> Meeting | None:
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    return (
+        Meeting(store.host, store.port) if isinstance(store, torch.distributed.TCPStore) else None
+    )
+
+
 class _Groups:
     def __init__(self, attach: Attach) -> None:
         self._attach = attach
@@ -53,8 +69,8 @@ class _Groups:
         # Not counting one rank's failed tries or private groups, so that all ranks agree on it.
         self.default_groups_made = 0
 
-    def _join_default(self, place: Place) -> _Join | None:
-        recorded = self._attach(place)
+    def _join_default(self, place: Place, meeting: Meeting | None) -> _Join | None:
+        recorded = self._attach(place, meeting)
         if recorded is None:
             return None
         self._ranks_are_global = recorded == place
@@ -79,7 +95,7 @@ class _Groups:
         place = Place(rank, world_size) if min(rank, world_size) >= 0 else None
         if place is None and url.startswith("env:"):
             place = launch.place_from_environment()
-        join = self._join_default(place) if place else None
+        join = self._join_default(place, _meeting_in(url)) if place else None
         with join.watching_for_errors() if join else contextlib.nullcontext():
             results = original(url, rank, world_size, **more)
             first = next(results)
@@ -96,7 +112,7 @@ class _Groups:
             # MPI tells the rank and size only afterwards.
             place = Place(rank, size) if size > 0 else launch.place_from_environment()
             if join is None and place is not None:
-                join = self._join_default(place)
+                join = self._join_default(place, _meeting_of(given["store"]))
         elif marks.state.recording and rank is not None:
             ranks = given["global_ranks_in_group"] or range(size)
             join = _Join(self.declare(name, given.get("group_desc"), ranks))

@@ -4,9 +4,9 @@ import contextlib
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 
 from stepwatch import _core
-from stepwatch.launch import Launch
 from stepwatch.messages import say
 from stepwatch.monitor.board import Board
 from stepwatch.monitor.standing import Standing
@@ -15,6 +15,7 @@ from stepwatch.report.model import Finding
 
 _SMALL_SHM_BYTES = 64 << 20
 _REASONS = {
+    _core.Reason.LAUNCHER_SAW_FAILURE: "the workers of another node are being restarted",
     _core.Reason.DEADLOCK: "it can never go on",
     _core.Reason.HANG_TIMEOUT: "--hang-timeout has passed",
     _core.Reason.STARTUP_TIMEOUT: "--startup-timeout has passed",
@@ -25,18 +26,22 @@ class Announcer:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.board = Board()
+        self.listener: Callable[[list[Finding]], None] = lambda findings: None
         self._standing = Standing()
+        self._said_no_exchange = False
         self._storage_error = ""
         self._said_not_durable = False
 
-    def greet(self, launch: Launch) -> None:
+    @property
+    def standing(self) -> list[Finding]:
+        return self._standing.findings
+
+    def greet(self) -> None:
         policy = "the job is ended only if it is provably deadlocked"
         if self._options.hang_timeout:
             policy += f", or after {self._options.hang_timeout:g} s without progress past step 0"
         if self._options.startup_timeout:
             policy += f", or after {self._options.startup_timeout:g} s without progress at start-up"
-        if not launch.is_only_node:
-            policy += ", and only if all its ranks are on this node"
         say(f"recording to {self._options.dir}; {policy}")
         with contextlib.suppress(OSError):
             if (free := shutil.disk_usage("/dev/shm").free) <= _SMALL_SHM_BYTES:
@@ -51,18 +56,25 @@ class Announcer:
         self.board.post(self._standing.findings)
         for finding in past:
             _take_back(finding, self._standing.findings)
-        _show(new)
+        self._show(new)
         return bool(new or past)
 
-    def announce_ending(self, findings: list[Finding], reason: _core.Reason) -> None:
-        _show([finding for finding in findings if not finding.job_goes_on])
+    def announce_standstill(self, findings: list[Finding]) -> None:
+        self._show([finding for finding in findings if not finding.job_goes_on])
+
+    def announce_ending(self, reason: _core.Reason) -> None:
         say(f"ending the job: {_REASONS[reason]}")
 
     def conclude(self, findings: list[Finding]) -> None:
         """Said last, below the tracebacks of the victims."""
         if findings:
             say(f"the verdict, also in `stepwatch report {shlex.quote(str(self._options.dir))}`:")
-            _show(findings)
+            self._show(findings)
+
+    def report_exchange(self, error: str) -> None:
+        if error and not self._said_no_exchange:
+            self._said_no_exchange = True
+            say(f"this node cannot talk to the others, so it warns and ends nothing: {error}")
 
     def report_storage(self, error: str) -> None:
         if error and not self._storage_error:
@@ -78,6 +90,15 @@ class Announcer:
         if not durable and not self._said_not_durable:
             self._said_not_durable = True
             say(f"the end of the record did not reach {self._options.dir}")
+
+    def _show(self, findings: list[Finding]) -> None:
+        if findings:
+            from stepwatch.report import terminal  # most jobs never need it
+
+            # rich turns a broken pipe into SystemExit.
+            with contextlib.suppress(OSError, SystemExit):
+                terminal.print_findings(findings, sys.stderr)
+            self.listener(findings)
 
 
 def _take_back(finding: Finding, standing: list[Finding]) -> None:
@@ -95,12 +116,3 @@ def _take_back(finding: Finding, standing: list[Finding]) -> None:
             say(f"cleared: rank {recovered[0]} is as fast as its peers again")
         elif recovered:
             say(f"cleared: ranks {', '.join(recovered)} are as fast as their peers again")
-
-
-def _show(findings: list[Finding]) -> None:
-    if findings:
-        from stepwatch.report import terminal  # most jobs never need it
-
-        # rich turns a broken pipe into SystemExit.
-        with contextlib.suppress(OSError, SystemExit):
-            terminal.print_findings(findings, sys.stderr)

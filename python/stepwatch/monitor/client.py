@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepwatch.launch import Launch, Place, digest_of
+from stepwatch.launch import Launch, Meeting, Place, digest_of
 from stepwatch.monitor import channel
 from stepwatch.monitor.board import BoardReader
 from stepwatch.options import Options
@@ -23,6 +23,8 @@ from stepwatch.options import Options
 ADDRESS_VARIABLE = "STEPWATCH_MONITOR"
 _REPLY_SECONDS = 20.0
 _FLUSH_SECONDS = 5.0
+# A monitor that imports torch, for its store, is no rank, and reports lost connections itself.
+_QUIET_TORCH = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "TORCH_CPP_LOG_LEVEL": "FATAL"}
 
 
 class Connection:
@@ -45,6 +47,12 @@ class Connection:
             raise RuntimeError(reply["error"])
         return reply
 
+    def meet_at(self, meeting: Meeting | None) -> None:
+        """Says where the job's own store is, through which the monitors find each other."""
+        if meeting is not None:
+            with contextlib.suppress(OSError, RuntimeError):
+                self.ask("meet", meeting=meeting)
+
     def wait_for_flush(self) -> None:
         """The launcher may take the monitor down with the last rank."""
         with contextlib.suppress(OSError):
@@ -65,7 +73,12 @@ def start(
     with listener:
         return subprocess.Popen(
             [sys.executable, "-m", "stepwatch.monitor", json.dumps(settings)],
-            env={**os.environ, **options.as_environment(), "PYTHONPATH": ":".join(search_path)},
+            env={
+                **os.environ,
+                **options.as_environment(),
+                **_QUIET_TORCH,
+                "PYTHONPATH": ":".join(search_path),
+            },
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -13,7 +13,7 @@ from stepwatch.monitor import stacks
 _STATES_SECONDS = 0.5
 _STACKS_SECONDS = 3.0
 _LAST_LOOK_SECONDS = 1.0
-_MOST_RANKS = 8
+MOST_STACKS = 8
 _MOST_WORKERS = 16
 _MOST_THREADS = 32
 _MOST_NATIVE_FRAMES = 8
@@ -78,7 +78,7 @@ class Prober:
 
     def sample_stacks(self, ranks: list[int], may_disturb: bool) -> None:
         """Only a job that is being ended may be paused or signalled."""
-        chosen = [rank for rank in ranks if rank in self._looks][:_MOST_RANKS]
+        chosen = [rank for rank in ranks if rank in self._looks]
         self._run(self._read_stacks, chosen, _STACKS_SECONDS)
         if may_disturb:
             self._run(self._disturb, chosen, _LAST_LOOK_SECONDS)

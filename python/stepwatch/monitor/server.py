@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from stepwatch import _core
-from stepwatch.launch import Launch
+from stepwatch.launch import Launch, Meeting, host_name
 from stepwatch.monitor import channel
 from stepwatch.monitor.channel import Message
 from stepwatch.monitor.watch import Watch
@@ -53,7 +53,7 @@ class Server:
                 elif fd in self._clients:
                     self._handle(self._clients[fd])
             self._watch.tick()
-            if not self._watch.node.is_writing():
+            if self._awaiting_flush and not self._watch.is_flushing():
                 while self._awaiting_flush:
                     self._reply(*self._awaiting_flush.pop(), {})
 
@@ -61,7 +61,8 @@ class Server:
         if self._told_to_finish or not self._had_client:
             idle = self._told_to_finish and not self._watch.node.running()
             return idle or time.monotonic() > self._leave_at
-        return self._launcher is None and not self._watch.node.running()
+        is_needed = self._watch.node.running() or self._watch.judges_for_others()
+        return self._launcher is None and not is_needed
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -83,11 +84,13 @@ class Server:
         if message["request"] == "flush":
             # `stepwatch run` itself waits for the last flush.
             if self._launcher is None:
-                self._watch.flush()
+                self._watch.local.flush()
             self._awaiting_flush.append((connection, message))
             return
         handlers: dict[str, Callable[[], Message]] = {
             "attach": lambda: self._attach(connection, message, *descriptors),
+            "act": lambda: self._watch.actions.handle(message),
+            "meet": lambda: self._meet(message),
             "decline": lambda: self._decline(message),
             "expect": lambda: self._expect(connection, message),
             "stop": lambda: self._stop(message),
@@ -115,10 +118,16 @@ class Server:
         finally:
             os.close(ring)
         if accepted:
-            self._watch.prober.add_dump_file(message["rank"], dumps, message["dump_signal"])
+            self._watch.local.prober.add_dump_file(message["rank"], dumps, message["dump_signal"])
         else:
             os.close(dumps)
         return {"accepted": accepted, "pid": os.getpid()}
+
+    def _meet(self, message: Message) -> Message:
+        # A launcher's word stands, since its store outlives the ranks.
+        if self._launcher is None:
+            self._watch.meet_at(Meeting(*message["meeting"]))
+        return {}
 
     def _decline(self, message: Message) -> Message:
         self._watch.node.give_up_on(message["rank"])
@@ -128,6 +137,7 @@ class Server:
         self._launcher = connection
         for rank, pid in message["pids"]:
             self._watch.node.expect(_identity(message, rank, pid))
+        self._watch.meet_at(Meeting(*message["meeting"]))
         return {}
 
     def _report_exits(self, message: Message) -> None:
@@ -136,18 +146,16 @@ class Server:
 
     def _stop(self, message: Message) -> Message:
         self._report_exits(message)
-        reasons = _core.Reason
-        reason = reasons.LAUNCHER_SIGNALLED if message["signal"] else reasons.LAUNCHER_SAW_FAILURE
-        self._watch.secure_evidence(reason, message["signal"])
+        self._watch.secure_evidence(message["signal"], message["will_restart"])
         return {}
 
     def _finish(self, message: Message) -> Message:
         self._report_exits(message)
         self._told_to_finish = True
         self._leave_at = time.monotonic() + _FINISH_SECONDS
-        return {"ended_job": self._watch.ended_job}
+        ended_for = self._watch.local.ended_for
+        return {"ended_for": ended_for and ended_for.name, **self._watch.actions.outcome()}
 
 
 def _identity(message: Message, rank: int, pid: int) -> _core.Identity:
-    host = socket.gethostname()
-    return _core.Identity(rank, message["world_size"], pid, host, message["framework_paths"])
+    return _core.Identity(rank, message["world_size"], pid, host_name(), message["framework_paths"])

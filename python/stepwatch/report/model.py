@@ -8,6 +8,7 @@ from typing import Any
 from stepwatch import _core
 from stepwatch.report.figures import Change, Spike, StepParts, TimeBudget, Transfer
 from stepwatch.report.throughput import Throughput, Workload
+from stepwatch.storage.records import on_disk
 
 SCHEMA = 1
 
@@ -41,6 +42,9 @@ class Finding:
     location: Frame | None
     stack: list[Frame]
     figures: dict[str, float]
+    job_id: str | None  # the scheduler's
+    hosts: list[str]  # of the culprits, as are the pods
+    pods: list[str]
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Finding":
@@ -227,4 +231,5 @@ def read(
 
 
 def _read(path: str | os.PathLike[str], attempt: int | None) -> _core.Report:
-    return _core.read_report(os.path.expanduser(path), attempt)  # noqa: PTH111
+    with on_disk(path) as folder:
+        return _core.read_report(folder, attempt)

@@ -16,6 +16,7 @@ _HEADLINES = {
     "collective_mismatch": "MISMATCH",
     "collective_stuck": "STUCK",
     "rendezvous_hang": "HANG at start-up",
+    "node_lost": "NODE LOST",
     "preempted": "STOPPED",
     "straggler": "SLOW",
     "imbalance": "UNEVEN",

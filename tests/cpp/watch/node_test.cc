@@ -53,7 +53,7 @@ class RecordedNode : public testing::Test {
 
   TemporaryFolder run;
   RingWriter rings[2];
-  Node node{{run.path(), "launch", "node"}, {}, true};
+  Node node{run.path(), {"launch", "node"}, {}, true};
   uint32_t steps = 0;
 };
 
@@ -128,7 +128,7 @@ TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
 }
 
 TEST_F(RecordedNode, WritingResumesWithNothingLostOnceStorageIsBack) {
-  Node blocked({run.path() / "file/run", "launch", "node"}, {}, true);
+  Node blocked(run.path() / "file/run", {"launch", "node"}, {}, true);
   run.Write("file", "");
   blocked.Attach({0, 1, getpid(), "host"}, rings[0].fd());
   Emit(0, {.kind = EventKind::kStepEnded});
