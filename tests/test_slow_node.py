@@ -13,3 +13,4 @@ def test_a_slow_node_is_one_finding_with_all_its_ranks(job):
     assert job.wait() == [0, 0]
     assert [rank.host for rank in job.report.ranks] == ["quick", "quick", "slow", "slow"]
     assert gist(job.report) == [("straggler", "compute", [2, 3])]
+    assert job.report.findings[0].hosts == ["slow"]
