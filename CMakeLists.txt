@@ -12,8 +12,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 include(cmake/dependencies.cmake)
 
-# GCC 12 warns of overlap, wrongly, in std::string concatenation.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# GCC 12 warns wrongly: of overlap in std::string concatenation, and of moves out of a std::variant.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers 
+  "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
 
 # Parsing the libraries' headers is most of the time, so each folder is one translation unit.
 function(compile_by_folder target)
@@ -67,4 +68,7 @@ if(STEPWATCH_TESTS)
   add_executable(stepwatch_benchmarks EXCLUDE_FROM_ALL benchmarks/engine.cc)
   target_include_directories(stepwatch_benchmarks PRIVATE tests/cpp)
   target_link_libraries(stepwatch_benchmarks PRIVATE stepwatch_engine benchmark::benchmark_main)
+  add_library(stepwatch_simulated_nodes MODULE EXCLUDE_FROM_ALL benchmarks/simulated_nodes.cc)
+  target_include_directories(stepwatch_simulated_nodes PRIVATE tests/cpp)
+  target_link_libraries(stepwatch_simulated_nodes PRIVATE stepwatch_engine)
 endif()

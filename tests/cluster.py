@@ -74,9 +74,9 @@ class Cluster:
             self.network = Network(3, self._cleanup)
         return self.network is not None
 
-    def run(self, fault, *options, rendezvous="static", ranks=3):
-        """Through `stepwatch run`, on three nodes if there are as many ranks."""
-        count = min(ranks, 3)
+    def run(self, fault, *options, rendezvous="static", ranks=3, nodes=3):
+        """Through `stepwatch run`, on fewer nodes if there are too few ranks."""
+        count = min(ranks, nodes)
         for index in range(count):
             if rendezvous == "static":
                 meeting = (f"--node-rank={index}", f"--master-addr={self._address(0)}")

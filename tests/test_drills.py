@@ -1,5 +1,6 @@
 """The drills that users run, and the same on the fake device."""
 
+import preloaded
 import pytest
 from device_drills import DEVICE_DRILLS
 from device_slowness import SLOWNESS_DRILLS
@@ -38,8 +39,9 @@ DETAILS = {
 }
 
 
-def check(drill, folder, pace):
-    score = runner.run_drill(drill, folder, "fakeccl" if drill in FAKE_DRILLS else "gloo", pace)
+def check(drill, folder, pace, **how):
+    backend = "fakeccl" if drill in FAKE_DRILLS else "gloo"
+    score = runner.run_drill(drill, folder, backend, pace, **how)
     print(score.output)
     assert score.named_ranks == list(drill.culprits)
     assert {finding.kind for finding in score.findings} == {drill.kind} - {None}
@@ -60,7 +62,9 @@ def _environment(monkeypatch):
 
 @pytest.mark.parametrize("drill", HOST_DRILLS + ONLY_ON_DEVICE, ids=lambda drill: drill.name)
 def test_drill(drill, tmp_path):
-    check(drill, tmp_path, runner.QUICK)
+    may_fork = drill in HOST_DRILLS and drill.runs_to_its_end
+    start = preloaded.with_forked_ranks if may_fork else preloaded.Launcher
+    check(drill, tmp_path, runner.QUICK, start=start)
 
 
 @pytest.mark.soak

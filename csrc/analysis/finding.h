@@ -68,6 +68,7 @@ struct Verdict {
   std::optional<Commit> checkpoint;     // the last committed
   std::optional<Teardown::Reason> end;  // why the monitor should end the job
   bool is_troubled = false;             // the job is silent, failing or being stopped
+  bool is_nearly_silent = false;
 };
 
 }  // namespace stepwatch

@@ -114,6 +114,7 @@ void AddTroubles(const Job& whole, Verdict& verdict) {
   const bool is_failing = has_failure || being_stopped || has_fate(Fate::kDied) ||
                           has_fate(Fate::kStopped) || has_fate(Fate::kTimedOut);
   verdict.is_troubled = is_failing || silence.past_limit() || job.launchers != Launchers::kWatching;
+  verdict.is_nearly_silent = 2 * silence.quiet_ns >= silence.limit_ns;
   if (!verdict.is_troubled) return;
 
   Hangs hangs = FindHangs(job, silence, std::move(fates));

@@ -43,6 +43,7 @@ void BindVerdict(py::module_& module) {
   py::class_<Verdict>(module, "Verdict")
       .def_readonly("end", &Verdict::end)
       .def_readonly("is_troubled", &Verdict::is_troubled)
+      .def_readonly("is_nearly_silent", &Verdict::is_nearly_silent)
       .def_property_readonly("findings", [](const Verdict& verdict) {
         py::list findings;
         for (const Finding& finding : verdict.findings) findings.append(ToDict(finding));
@@ -50,19 +51,23 @@ void BindVerdict(py::module_& module) {
       });
 }
 
+std::pair<double, double> InSeconds(const Cadence& cadence) {
+  return {Seconds(cadence.pulse_ns), Seconds(cadence.digests_ns)};
+}
+
 void BindExchange(py::module_& module, py::class_<Node>& node) {
   py::enum_<Detail>(module, "Detail")
       .value("NONE", Detail::kNone)
       .value("PULSE", Detail::kPulse)
       .value("ALL", Detail::kAll);
+  module.def("cadence", [](int32_t world_size, size_t ranks_on_node) {
+    return InSeconds(Cadence::Of(world_size, ranks_on_node));
+  });
   node.def("note_failure",
            [](Node& self, bool will_restart) {
              self.NoteLauncher(will_restart ? Launchers::kRestarting : Launchers::kGivenUp);
            })
-      .def("cadence",
-           [](const Node& self) {
-             return std::pair(Seconds(self.cadence().pulse_ns), Seconds(self.cadence().digests_ns));
-           })
+      .def("cadence", [](const Node& self) { return InSeconds(self.cadence()); })
       .def("write_bulletin",
            [](Node& self, Detail detail, int64_t orders_done, bool is_last) {
              return py::bytes(self.WriteBulletin(detail, orders_done, is_last));
@@ -70,14 +75,17 @@ void BindExchange(py::module_& module, py::class_<Node>& node) {
       .def("has_urgent_news", &Node::HasUrgentNews)
       .def("start_bulletins_over", [](Node& self) { self.bulletins().StartOver(); })
       .def("receive", &Node::Receive, Unlocked())
+      .def("note_listened", &Node::NoteListened)
       .def("note_refusal", [](Node& self) { self.others().NoteRefusal(); })
       .def("count_unseen_ranks", &Node::CountUnseenRanks)
       .def("count_others", [](Node& self) { return self.others().size(); })
       .def("others_are_up_to_date",
-           [](Node& self) { return self.others().AreUpToDate(MonotonicNs()); })
+           [](Node& self) { return self.others().AreUpToDate(self.listened_ns()); })
       .def("others_have_done",
-           [](Node& self, int64_t order) { return self.others().HaveDone(order, MonotonicNs()); })
-      .def("others_are_gone", [](Node& self) { return self.others().AreGone(MonotonicNs()); });
+           [](Node& self, int64_t order) {
+             return self.others().HaveDone(order, self.listened_ns());
+           })
+      .def("others_are_gone", [](Node& self) { return self.others().AreGone(self.listened_ns()); });
 }
 
 }  // namespace

@@ -184,7 +184,7 @@ int64_t Node::CountUnseenRanks() const {
 }
 
 Contacts Node::Testify() const {
-  Contacts contacts = others_.Testify(MonotonicNs(), is_closing_);
+  Contacts contacts = others_.Testify(listened_ns_, is_closing_);
   contacts.witness = origin_.node;
   contacts.is_judge = ranks_.contains(0);
   return contacts;
@@ -269,7 +269,7 @@ std::vector<Chunk> Node::Snapshot() const {
   for (const auto& [number, rank] : ranks_) chunks.push_back({number, rank.digester.digest()});
   chunks.push_back({.body = Testify()});
   const bool copies_all = is_closing_ && world_size_ <= kMostRanksCopied;
-  std::ranges::move(others_.Copies(MonotonicNs(), !copies_all, kMostRanksCopied),
+  std::ranges::move(others_.Copies(listened_ns_, !copies_all, kMostRanksCopied),
                     std::back_inserter(chunks));
   return chunks;
 }
@@ -279,7 +279,7 @@ void Node::JournalContacts() {
   const Contacts contacts = Testify();
   journal_.Append({.body = contacts});
   if (std::exchange(absences_journalled_, contacts.absent.size()) < contacts.absent.size()) {
-    for (const Chunk& copy : others_.Copies(MonotonicNs(), true, kMostRanksCopied))
+    for (const Chunk& copy : others_.Copies(listened_ns_, true, kMostRanksCopied))
       journal_.Append(copy);
   }
 }

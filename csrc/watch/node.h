@@ -46,7 +46,12 @@ class Node {
   // Whether some rank has failed, ended or begun to be stopped since the last whole bulletin.
   bool HasUrgentNews() const;
   BulletinWriter& bulletins() { return bulletins_; }
-  void Receive(std::string_view bulletin) { others_.Receive(bulletin, world_size_, MonotonicNs()); }
+  void Receive(std::string_view bulletin) {
+    others_.Receive(bulletin, world_size_, ranks_.size(), MonotonicNs());
+  }
+  // All that has arrived has been received. While this monitor is busy, no other grows silent.
+  void NoteListened() { listened_ns_ = MonotonicNs(); }
+  int64_t listened_ns() const { return listened_ns_; }
   OtherNodes& others() { return others_; }
   // Those that are neither here nor on a node that has reported.
   int64_t CountUnseenRanks() const;
@@ -100,6 +105,7 @@ class Node {
   BulletinWriter bulletins_;
   int64_t mishaps_told_ = 0;
   OtherNodes others_;
+  int64_t listened_ns_ = 0;
   size_t absences_journalled_ = 0;
   DetectionTimes detection_times_;
   Verdict speed_;

@@ -17,7 +17,8 @@ Cadence Cadence::Of(int32_t world_size, size_t ranks_on_node) {
   return {pulse_ns, std::max(2 * pulse_ns, world_size * kSecond / kDigestsASecond)};
 }
 
-void OtherNodes::Receive(std::string_view bytes, int32_t world_size, int64_t now_ns) {
+void OtherNodes::Receive(std::string_view bytes, int32_t world_size, size_t own_ranks,
+                         int64_t now_ns) {
   auto bulletin = Decoder(bytes).Read<Bulletin>();
   const auto [entry, is_new] = nodes_.try_emplace(bulletin.from.node);
   if (is_new) latest_arrival_ns_ = now_ns;
@@ -27,7 +28,10 @@ void OtherNodes::Receive(std::string_view bytes, int32_t world_size, int64_t now
   if (bulletin.serial <= peer.serial) return;
   peer.serial = bulletin.serial;
   peer.state = bulletin.state;
-  peer.cadence = Cadence::Of(world_size, bulletin.from.ranks.size());
+  // A follower sets the pace in both directions.
+  peer.cadence = Cadence::Of(world_size, bulletin.from.ranks.At(0) == 0
+                                             ? own_ranks
+                                             : static_cast<size_t>(bulletin.from.ranks.size()));
   peer.name = std::move(bulletin.from);
 
   for (const RankNews& news : bulletin.ranks) {

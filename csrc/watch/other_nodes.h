@@ -26,7 +26,7 @@ struct Cadence {
 class OtherNodes {
  public:
   // One that it has had already shows only that its node is still there. Throws MalformedBytes.
-  void Receive(std::string_view bytes, int32_t world_size, int64_t now_ns);
+  void Receive(std::string_view bytes, int32_t world_size, size_t own_ranks, int64_t now_ns);
   // The only other node that a follower hears is the judge.
   void NoteRefusal();
 

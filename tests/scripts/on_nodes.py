@@ -39,6 +39,19 @@ def no_fault(job):
             print("training", flush=True)
 
 
+def many_collectives(job):
+    """Two steps a second, of 50 collectives each."""
+    job.join()
+    pair, _ = dist.new_subgroups(2)
+    for step in job.steps(10**6):
+        for _ in range(49):
+            job.compute(0.18)
+            dist.all_reduce(job.ones(4), group=pair)
+        dist.all_reduce(job.ones(4))
+        if step == 10:
+            print("training", flush=True)
+
+
 def frozen_rank_zero(job):
     for _ in job.steps():
         job.compute()

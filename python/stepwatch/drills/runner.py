@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,21 +84,31 @@ class Score:
         return detected_at - self.planted_at if detected_at and self.planted_at else None
 
 
+def _start(arguments: list[str], log: Path) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-m", "stepwatch", *arguments]
+    with log.open("w") as file:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+
+
 def run_drill(
-    drill: Drill, folder: Path, backend: str, pace: Pace = QUICK, has_fault: bool = True
+    drill: Drill,
+    folder: Path,
+    backend: str,
+    pace: Pace = QUICK,
+    has_fault: bool = True,
+    start: Callable[[list[str], Path], "subprocess.Popen[bytes]"] = _start,
 ) -> Score:
     """`folder` must be empty. It gets the record, under `record`, and the job's output."""
     timeouts = {"--hang-timeout": pace.hang_timeout, "--startup-timeout": pace.startup_timeout}
-    command = [
-        *(sys.executable, "-m", "stepwatch", "run", f"--dir={folder / 'record'}"),
+    arguments = [
+        *("run", f"--dir={folder / 'record'}"),
         *([f"--warn-after={pace.warn_after}"] if pace.warn_after else []),
         *([f"{drill.ended_by}={timeouts[drill.ended_by]}"] if drill.ended_by else []),
         *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={drill.world_size}"),
         *("-m", "stepwatch.drills", drill.address, str(folder), backend, str(pace.pause)),
         "planted" if has_fault else "removed",
     ]
-    with (folder / "output.log").open("w") as log:
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    job = start(arguments, folder / "output.log")
     try:
         exit_status = job.wait(_GIVE_UP_SECONDS)
     except subprocess.TimeoutExpired:

@@ -22,7 +22,7 @@ class Follower:
         carry_out: Callable[[Order], None],
         show: Callable[[list[Finding]], None],
     ) -> None:
-        self.link = Line(meeting, first_rank)
+        self.link = Line(meeting, first_rank, heartbeat_seconds=max(1, 2 * node.cadence()[0]))
         self.is_led = False
         self._node = node
         self._carry_out = carry_out
@@ -34,6 +34,7 @@ class Follower:
 
     def tick(self) -> None:
         self._read_replies()
+        self._node.note_listened()
         if self.link.was_refused:
             self._node.note_refusal()
         if self.link.is_free:
@@ -79,6 +80,7 @@ class Follower:
             return
         if opening != self._opening:
             self._node.start_bulletins_over()
+            self.link.heartbeat = self._node.write_bulletin(_core.Detail.NONE, 0, False)
         detail = _core.Detail.PULSE
         if is_urgent or self._wants_all or now - self._digests_at >= digests_seconds:
             detail, self._digests_at = _core.Detail.ALL, now

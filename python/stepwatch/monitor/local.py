@@ -70,9 +70,9 @@ class Local:
                 self.ended_for = _core.Reason[order.reason]
                 self._end_at = time.monotonic() + _TEAR_DOWN_TO_END_SECONDS
             self.tear_down(_core.Reason[order.reason])
-        elif order.action == "sample_states":
-            self.prober.sample_states()
-        elif order.action == "sample_stacks":
+        elif order.action in ("look", "look_further"):
+            if order.action == "look":
+                self.prober.sample_states()
             self.prober.sample_stacks(order.ranks, order.may_disturb)
         elif order.action == "flush":
             self._make_durable(is_last=False)

@@ -94,16 +94,19 @@ class Hub:
 class Line:
     """Another monitor's end. Each bulletin that it delivers brings back the judge's orders."""
 
-    def __init__(self, meeting: Meeting, first_rank: int) -> None:
+    def __init__(self, meeting: Meeting, first_rank: int, heartbeat_seconds: float) -> None:
         self.meeting = meeting
-        self.replies: deque[dict[str, Any]] = deque()
+        self.replies: deque[dict[str, Any]] = deque(maxlen=_MOST_UNREAD)
         self.is_open = False
         self.was_refused = False
+        self.heartbeat = b""  # sent while the monitor is busy, as with slow storage
         self.openings = 0  # what was sent before the latest may not have arrived
         self.error = ""
         self._claim = (f"ranks/{first_rank}", secrets.token_hex(8))
         self._judge: tuple[int, str] | None = None
         self._outbox: tuple[int, bytes] | None = None
+        self._heartbeat_seconds = heartbeat_seconds
+        self._edition = 0  # of the findings
         self._is_wanted = True
         self._wake = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
@@ -158,18 +161,25 @@ class Line:
         return store
 
     def _converse(self, store: Any) -> None:
-        assert self._judge is not None
-        secret, edition = self._judge[1], None
-        while self._wake.wait() and self._is_wanted:
+        has_sent = False
+        while self._is_wanted:
+            is_idle = not self._wake.wait(self._heartbeat_seconds)
             self._wake.clear()
-            if self._outbox is None:
-                continue
-            opening, bulletin = self._outbox
-            if opening == self.openings:
-                store.queue_push(f"{secret}/bulletins", bulletin)
-                if orders := json.loads(store.get(f"{secret}/orders")):
-                    if orders["edition"] != edition:
-                        edition = orders["edition"]
-                        orders["findings"] = json.loads(store.get(f"{secret}/findings"))
-                    self.replies.append(orders)
-            self._outbox = None
+            letter = self._outbox
+            if letter is not None and letter[0] == self.openings:
+                self._deliver(store, letter[1])
+                has_sent = True
+            elif is_idle and has_sent:
+                self._deliver(store, self.heartbeat)
+            if letter is not None:
+                self._outbox = None
+
+    def _deliver(self, store: Any, bulletin: bytes) -> None:
+        assert self._judge is not None
+        secret = self._judge[1]
+        store.queue_push(f"{secret}/bulletins", bulletin)
+        if orders := json.loads(store.get(f"{secret}/orders")):
+            if orders["edition"] != self._edition:
+                orders["findings"] = json.loads(store.get(f"{secret}/findings"))
+                self._edition = orders["edition"]
+            self.replies.append(orders)

@@ -18,7 +18,7 @@ from stepwatch.report.model import Finding
 _JUDGE_EVERY_SECONDS = 0.25
 _REST_PER_VERDICT = 4
 _LOOK_AGAIN_SECONDS = 30.0
-_OBEYED_WITHIN_SECONDS = {"sample_stacks": 5.0, "flush": DURABLE_WITHIN_SECONDS}
+_OBEYED_WITHIN_SECONDS = {"look": 5.0, "look_further": 5.0, "flush": DURABLE_WITHIN_SECONDS}
 _OTHER_ORDERS_SECONDS = 2.0
 _WAIT_FOR_OTHERS_SECONDS = 12.0
 _WAIT_FOR_LOCAL_RANKS_SECONDS = 3.0
@@ -116,7 +116,6 @@ class Watch:
         if self._has_failed:
             self._wait_until(self.node.count_others, _WAIT_FOR_OTHERS_SECONDS, self._exchange)
         follower.leave()
-        self._exchange()
         self._wait_until(lambda: not follower.owes_news(), _WAIT_FOR_OTHERS_SECONDS, self._exchange)
 
     def _exchange(self) -> None:
@@ -151,6 +150,7 @@ class Watch:
         self, condition: Callable[[], object], seconds: float, meanwhile: Callable[[], None]
     ) -> None:
         deadline = time.monotonic() + seconds
+        meanwhile()
         while not condition() and time.monotonic() < deadline:
             time.sleep(0.02)
             self.local.poll()
@@ -183,7 +183,7 @@ class Watch:
         self._judge_at = began + rest
         if self._leader is None:
             return verdict
-        self._leader.want_all(verdict.is_troubled)
+        self._leader.want_all(verdict.is_troubled or verdict.is_nearly_silent)
         must_wait = verdict.is_troubled and not self.node.others_are_up_to_date()
         return None if must_wait and verdict.end != _core.Reason.LAUNCHER_SAW_FAILURE else verdict
 
@@ -231,12 +231,19 @@ class Watch:
 
     def _investigate(self, carry_out: Callable[[Order], None], may_disturb: bool) -> None:
         # A frozen rank can pass for one that waits, so all are looked at before any is chosen.
-        carry_out(Order("sample_states"))
+        # Across nodes each order takes long, so the likely ones are read at once.
+        likely = self._stalled_ranks() if self.judges_for_others() and not may_disturb else []
+        carry_out(Order("look", ranks=likely))
+        if ranks := [rank for rank in self._stalled_ranks() if rank not in likely]:
+            carry_out(Order("look_further", ranks=ranks, may_disturb=may_disturb))
+
+    def _stalled_ranks(self) -> list[int]:
         stalls = [f for f in self._findings() if f.kind in ("rank_stalled", "rendezvous_hang")]
-        # The first of each finding comes first, since its stack is the one shown.
         named = [
             finding.ranks + finding.suspects or list(self.node.running()) for finding in stalls
         ]
+        # The first of each finding comes first, since its stack is the one shown.
         ranks = [ranks[0] for ranks in named if ranks] + [r for ranks in named for r in ranks[1:]]
-        if ranks:
-            carry_out(Order("sample_stacks", ranks=ranks[:MOST_STACKS], may_disturb=may_disturb))
+        if not self.judges_for_others():
+            ranks = list(filter(self.node.running().__contains__, ranks))
+        return ranks[:MOST_STACKS]
