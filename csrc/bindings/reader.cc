@@ -3,12 +3,16 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "analysis/saves.h"
 #include "analysis/speed/speed.h"
+#include "analysis/speed/time_budget.h"
 #include "analysis/words.h"
 #include "bindings/bindings.h"
+#include "watch/replay.h"
+#include "watch/skimming.h"
 
 namespace stepwatch {
 namespace {
@@ -86,6 +90,7 @@ py::list RanksOf(const Report& report) {
     py::dict entry("rank"_a = rank.identity.rank, "host"_a = ToText(rank.identity.host),
                    "pid"_a = rank.identity.pid, "steps"_a = rank.steps,
                    "collectives"_a = rank.operations);
+    if (!rank.identity.origin.pod.empty()) entry["pod"] = ToText(rank.identity.origin.pod);
     if (!rank.device.empty()) entry["device"] = ToText(rank.device);
     if (rank.checkpoints.saves > 0) entry["writes"] = WritesToDict(rank.checkpoints);
     if (const auto [role, score] = scores[rank.identity.rank]; role != nullptr) {
@@ -96,6 +101,42 @@ py::list RanksOf(const Report& report) {
     }
     return entry;
   });
+}
+
+py::dict OutcomeOf(const Report& report) {
+  const LostWork lost = WorkSinceCheckpoint(JobOf(report), report.verdict);
+  const bool is_finished = std::ranges::all_of(report.digests, [](const Digest& rank) {
+    const std::optional<Exit>& exit = rank.exit;
+    if (exit && exit->status_known) return exit->code == 0 && exit->signal == 0;
+    return rank.left_ns != 0 && !rank.raised;
+  });
+  return py::dict("is_finished"_a = is_finished, "lost_steps"_a = lost.steps,
+                  "lost_seconds"_a = lost.seconds);
+}
+
+py::object LabelOf(const std::filesystem::path& path) {
+  const std::optional<FileLabel> label = [&] {
+    const py::gil_scoped_release unlocked;
+    return ReadLabel(path);
+  }();
+  if (!label) return py::none();
+  const Origin& origin = label->identity.origin;
+  return py::dict("launch"_a = ToText(origin.launch), "node"_a = ToText(origin.node),
+                  "job"_a = ToText(origin.job), "began_at"_a = origin.began_at,
+                  "host"_a = ToText(label->identity.host),
+                  "world_size"_a = label->identity.world_size, "ranks"_a = label->ranks,
+                  "written_ns"_a = label->written_ns);
+}
+
+using PathAndName = std::pair<std::filesystem::path, std::string>;
+
+Report ReadNamedFiles(const std::vector<std::vector<PathAndName>>& named, bool only_outcome) {
+  std::vector<NodeFiles> nodes;
+  for (const std::vector<PathAndName>& segments : named) {
+    NodeFiles& files = nodes.emplace_back();
+    for (const auto& [path, name] : segments) files.push_back({path, name});
+  }
+  return ReadReport(nodes, only_outcome ? Depth::kOutcome : Depth::kEverything);
 }
 
 }  // namespace
@@ -130,10 +171,10 @@ void BindReader(py::module_& module) {
   module.attr("DEFAULT_STRAGGLER_THRESHOLD") = Limits().straggler_threshold;
 
   py::class_<Report>(module, "Report")
-      .def_readonly("attempt", &Report::attempt)
       .def_readonly("world_size", &Report::world_size)
       .def("ranks", RanksOf)
       .def("checkpoint", CheckpointOf)
+      .def("outcome", OutcomeOf)
       .def("figures", FiguresOf)
       .def("compare_with", py::overload_cast<Report&, const Report&>(CompareWithBaseline))
       .def("operations", OperationsOf)
@@ -147,7 +188,10 @@ void BindReader(py::module_& module) {
               "ranks"_a = ToList(role.ranks, [](const RankScore& score) { return score.rank; }));
         });
       });
-  module.def("read_report", ReadReport, py::call_guard<py::gil_scoped_release>());
+  module.attr("LARGEST_RECORD_FILE") = kLargestFileBytes;
+  module.def("read_report", ReadNamedFiles, py::call_guard<py::gil_scoped_release>());
+  module.def("read_label", LabelOf);
+  module.def("count_intact_bytes", CountIntactBytes, py::call_guard<py::gil_scoped_release>());
 
   module.def("find_stragglers", [](const py::buffer& seconds, const std::vector<std::string>& roles,
                                    double threshold) {

@@ -25,14 +25,18 @@ Ending EndingOf(const Verdict& verdict) {
   return ending;
 }
 
+// One rank may save for all, and some may not have heard of the last commit.
+bool UsesCheckpointer(const Job& job) {
+  return std::ranges::any_of(job.by_rank, [](const Digest* rank) {
+    return rank != nullptr && (rank->checkpoints.saves > 0 || rank->checkpoints.committed);
+  });
+}
+
 // The share of the training time that must be done again.
 double LostShare(const Job& job, const Ending& ending) {
   double lost = 1;
   double ruined = 0;
-  // One rank may save for all, and some may not have heard of the last commit.
-  const bool commits = std::ranges::any_of(job.by_rank, [](const Digest* rank) {
-    return rank != nullptr && rank->checkpoints.saves > 0;
-  });
+  const bool commits = UsesCheckpointer(job);
   for (const Digest* rank : job.by_rank) {
     if (rank == nullptr || rank->save_stalls.training_ns <= 0) continue;
     const std::optional<Commit>& commit = rank->checkpoints.committed;
@@ -117,6 +121,34 @@ std::optional<TimeBudget> SplitWallTime(const Job& job, const Verdict& verdict) 
   time.checkpoints += last_save;
   time.shutdown = after - last_save;
   return time;
+}
+
+LostWork WorkSinceCheckpoint(const Job& job, const Verdict& verdict) {
+  Ending ending = EndingOf(verdict);
+  ending.is_cut_short = true;
+  const double share = LostShare(job, ending);
+  int64_t steps = 0;
+  int64_t next_step = 0;
+  double training = 0;
+  bool has_saved = false;
+  for (const Digest* rank : job.by_rank) {
+    if (rank == nullptr) continue;
+    steps = std::max(steps, rank->steps - rank->steps_ahead);
+    next_step = std::max(next_step, rank->step_number - rank->steps_ahead);
+    training = std::max(training, Seconds(rank->save_stalls.training_ns) - rank->totals.saving);
+    has_saved |= rank->totals.saved_ns != 0;
+  }
+  LostWork lost{.seconds = share * training};
+  if (share == 0) {
+    lost.steps = 0;
+  } else if (verdict.checkpoint) {
+    const int64_t last_safe =
+        std::min(verdict.checkpoint->step, ending.ruined_from_step.value_or(next_step) - 1);
+    lost.steps = std::clamp<int64_t>(next_step - 1 - last_safe, 0, steps);
+  } else if (!has_saved || UsesCheckpointer(job)) {
+    lost.steps = steps;
+  }
+  return lost;
 }
 
 }  // namespace stepwatch

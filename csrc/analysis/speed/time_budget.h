@@ -11,4 +11,12 @@ namespace stepwatch {
 // `verdict` says how the run ended. Nothing if no rank was recorded.
 std::optional<TimeBudget> SplitWallTime(const Job& job, const Verdict& verdict);
 
+struct LostWork {
+  std::optional<int64_t> steps;  // unknown if the last save was not a Checkpointer's
+  double seconds = 0;
+};
+
+// What must be done again if the job resumes from its last checkpoint, however it ended.
+LostWork WorkSinceCheckpoint(const Job& job, const Verdict& verdict);
+
 }  // namespace stepwatch

@@ -34,7 +34,7 @@ def figure_lines(report: Report) -> Iterator[str]:
     for change in report.changes:
         before, now = change.baseline_seconds, change.seconds
         share = f" ({now / before - 1:+.0%})" if 10 * before > now else ""
-        yield f"  {change.what}: {_duration(before)} -> {_duration(now)}{share}"
+        yield f"  {change.what}: {duration(before)} -> {duration(now)}{share}"
 
 
 def _time_lines(report: Report) -> Iterator[str]:
@@ -43,7 +43,7 @@ def _time_lines(report: Report) -> Iterator[str]:
         return
     shares = [(getattr(time, part) / time.wall, name) for part, name in _PARTS.items()]
     parts = ", ".join(f"{name} {share:.0%}" for share, name in shares if share >= _LEAST_SHARE)
-    yield f"Wall time {_duration(time.wall)}: {parts}."
+    yield f"Wall time {duration(time.wall)}: {parts}."
     unit = "GPU" if any(rank.device for rank in report.ranks) else "rank"
     hours = f"{time.wasted_gpu_hours:,.{0 if time.wasted_gpu_hours >= 100 else 2}f}"
     yield f"Goodput {time.goodput:.0%}; {hours} {unit}-hours went on the rest."
@@ -53,9 +53,9 @@ def _step_lines(report: Report) -> Iterator[str]:
     step, rate = report.step, report.throughput
     if step is None or rate is None:
         return
-    line = f"A step takes {_duration(step.seconds)}"
+    line = f"A step takes {duration(step.seconds)}"
     if step.communication:
-        line += f", with {_duration(step.communication)} of exposed communication"
+        line += f", with {duration(step.communication)} of exposed communication"
     if rate.tokens_per_second:
         line += f"; {rate.tokens_per_second:,.0f} tokens/s"
     if rate.flops_per_second:
@@ -64,7 +64,7 @@ def _step_lines(report: Report) -> Iterator[str]:
         line += f", an MFU of {rate.mfu:.1%} of {_scaled(rate.peak_flops, 'FLOP/s')}"
     yield f"{line}."
     if spikes := report.spikes[:_MOST_SPIKES]:
-        listed = ", ".join(f"step {spike.step} took {_duration(spike.seconds)}" for spike in spikes)
+        listed = ", ".join(f"step {spike.step} took {duration(spike.seconds)}" for spike in spikes)
         yield f"Longest spikes: {listed}."
 
 
@@ -76,14 +76,14 @@ def _transfer_line(transfer: Transfer) -> str:
     )
     if not (transfer.p50_seconds and transfer.p99_seconds):
         return f"{line}it overlaps with compute, and its finish is not seen exactly"
-    line += f"p50 {_duration(transfer.p50_seconds)}, p99 {_duration(transfer.p99_seconds)}"
+    line += f"p50 {duration(transfer.p50_seconds)}, p99 {duration(transfer.p99_seconds)}"
     if transfer.algorithm_bandwidth and transfer.bus_bandwidth:
         line += f", algorithm {_scaled(transfer.algorithm_bandwidth, 'B/s')}"
         line += f", bus {_scaled(transfer.bus_bandwidth, 'B/s')}"
     return line
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for limit, size, unit in ((0.9995, 1e-3, "ms"), (600, 1, "s"), (36_000, 60, "min")):
         if seconds < limit:
             return f"{round(seconds / size, 3):.3g} {unit}"

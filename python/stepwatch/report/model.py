@@ -2,17 +2,19 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stepwatch import _core
 from stepwatch.report.figures import Change, Spike, StepParts, TimeBudget, Transfer
+from stepwatch.report.history import Attempt, RecurringHost
 from stepwatch.report.throughput import Throughput, Workload
-from stepwatch.storage.records import on_disk
 
 SCHEMA = 1
 
 UnreadableRecord = _core.UnreadableRecord
+Places = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Rank:
     pid: int
     steps: int
     collectives: int
+    pod: str | None = None
     device: str | None = None
     role: str | None = None
     own_seconds: float | None = None
@@ -143,7 +146,11 @@ class Report:
 
     def __init__(self, record: _core.Report, given: Workload) -> None:
         self._record = record
-        self.attempt = record.attempt
+        # One record does not tell these four, so the reader fills them in.
+        self.attempt = 0
+        self.job_id: str | None = None
+        self.attempts: list[Attempt] = []
+        self.recurring_hosts: list[RecurringHost] = []
         self.world_size = record.world_size
         self.ranks = [Rank.of(rank) for rank in record.ranks()]
         committed = record.checkpoint()
@@ -181,6 +188,7 @@ class Report:
         return {
             "schema": SCHEMA,
             "attempt": self.attempt,
+            "job_id": self.job_id,
             "world_size": self.world_size,
             "ranks": [
                 {**vars(rank), "writes": rank.writes and dict(vars(rank.writes))}
@@ -196,6 +204,8 @@ class Report:
             "spikes": [dataclasses.asdict(spike) for spike in self.spikes],
             "transfers": [dict(vars(transfer)) for transfer in self.transfers],
             "changes": [dataclasses.asdict(change) for change in self.changes],
+            "attempts": [dataclasses.asdict(attempt) for attempt in self.attempts],
+            "recurring_hosts": [dataclasses.asdict(host) for host in self.recurring_hosts],
         }
 
     def _index_of(self, rank: int) -> int:
@@ -206,30 +216,25 @@ class Report:
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: Places,
     attempt: int | None = None,
     *,
-    baseline: str | os.PathLike[str] | None = None,
+    baseline: Places | None = None,
+    history: Places = (),
     tokens_per_step: float | None = None,
     flops_per_step: float | None = None,
     peak_flops: float | None = None,
 ) -> Report:
     """Read a finished or running job's record; by default its latest attempt.
 
-    `baseline` is the record of a good run to compare with. The other keywords take the place of
-    what the script gave `set_workload`. Damage becomes a note. Raises UnreadableRecord only if
-    nothing is usable.
+    `path` is a folder, a .swr file, an archive or a URL, or a list of them from several nodes.
+    `baseline` is the record of a good run to compare with, and `history` holds other runs, whose
+    faults count towards `recurring_hosts`. The other keywords take the place of what the script
+    gave `set_workload`. Damage becomes a note. Raises UnreadableRecord only if nothing is usable.
     """
+    from stepwatch.report.reading import read_report  # every rank imports this module, few read
+
+    if isinstance(attempt, str | os.PathLike):
+        raise TypeError("`attempt` is a number; give several places as a list: read([a, b])")
     given = Workload.checked(tokens_per_step, flops_per_step, peak_flops)
-    record = _read(path, attempt)
-    if baseline is not None:
-        try:
-            record.compare_with(_read(baseline, None))
-        except UnreadableRecord as error:
-            raise UnreadableRecord(f"the baseline: {error}") from None
-    return Report(record, given)
-
-
-def _read(path: str | os.PathLike[str], attempt: int | None) -> _core.Report:
-    with on_disk(path) as folder:
-        return _core.read_report(folder, attempt)
+    return read_report(path, attempt, baseline, history, given)

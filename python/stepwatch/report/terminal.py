@@ -8,6 +8,7 @@ from rich.text import Text
 
 from stepwatch.messages import printable
 from stepwatch.report.figure_lines import figure_lines
+from stepwatch.report.history_lines import history_lines
 from stepwatch.report.model import Finding, Report
 
 _HEADLINES = {
@@ -28,6 +29,7 @@ _HEADLINES = {
 _LABEL_WIDTH = 10
 _FIRST_FRAMES = 12
 _LAST_FRAMES = 4
+_MOST_PODS = 4
 _MOST_ROLES = 8
 _MOST_WRITERS = 8
 
@@ -55,9 +57,10 @@ def _report_lines(report: Report) -> Iterator[Text]:
     hosts = len({rank.host for rank in report.ranks})
     steps = _span([rank.steps for rank in report.ranks])
     collectives = _span([rank.collectives for rank in report.ranks])
+    job = f"Job {printable(report.job_id)}, " if report.job_id else ""
     yield Text(
-        f"{len(report.ranks)} of {report.world_size} ranks on {hosts} host{'s' * (hosts != 1)}: "
-        f"{steps} steps and {collectives} collectives each."
+        f"{job}{len(report.ranks)} of {report.world_size} ranks "
+        f"on {hosts} host{'s' * (hosts != 1)}: {steps} steps and {collectives} collectives each."
     )
     compared = [(role, role.cv) for role in report.roles if role.cv is not None]
     for role, cv in compared[:_MOST_ROLES]:
@@ -65,6 +68,7 @@ def _report_lines(report: Report) -> Iterator[Text]:
         yield Text(f'Role "{name}", {len(role.ranks)} ranks: own time has a CV of {cv:.1%}.')
     yield from (Text(printable(line)) for line in figure_lines(report))
     yield from _checkpoint_lines(report)
+    yield from (Text(printable(line)) for line in history_lines(report))
     for note in report.notes:
         yield Text.assemble(("Note: ", "yellow"), printable(note))
 
@@ -109,11 +113,21 @@ def _finding_lines(finding: Finding) -> Iterator[Text]:
     if (hidden := len(frames) - _FIRST_FRAMES - _LAST_FRAMES) > 1:
         frames[_FIRST_FRAMES:-_LAST_FRAMES] = [f"... {hidden} more frames"]
     yield from _rows("at", [finding.at])
+    yield from _rows("job", [_job_of(finding)])
     yield from _rows("waiting", [finding.waiting])
     yield from _rows("evidence", finding.evidence)
     if not finding.is_about_speed:
         yield from _rows("stack", frames, "dim")
     yield from _rows("next", [finding.advice])
+
+
+def _job_of(finding: Finding) -> str:
+    """What to ask the scheduler about."""
+    pods = ", ".join(finding.pods[:_MOST_PODS])
+    if len(finding.pods) > _MOST_PODS:
+        pods += f" and {len(finding.pods) - _MOST_PODS:,} more"
+    pods = pods and f"pod{'s' * (len(finding.pods) > 1)} {pods}"
+    return ", ".join(filter(None, (finding.job_id, pods)))
 
 
 def _rows(label: str, texts: list[str], style: str = "") -> Iterator[Text]:

@@ -1,3 +1,5 @@
+#include "analysis/speed/time_budget.h"
+
 #include "speed/trials.h"
 
 namespace stepwatch {
@@ -50,6 +52,39 @@ TEST(WallTime, AHangLosesTheWorkSinceTheLastSave) {
   EXPECT_NEAR(time.hangs, 60, 0.01);
   EXPECT_NEAR(time.lost_work, 2, 0.05);
   EXPECT_NEAR(SumOf(time), time.wall, 1e-6);
+}
+
+LostWork LostBy(SimulatedJob& job) { return WorkSinceCheckpoint(job.Observe(), job.Judge()); }
+
+TEST(LostWork, CountsFromTheLastCommitThatAnyRankHeardOf) {
+  SimulatedJob job(2);
+  job.Train(30);
+  EXPECT_EQ(LostBy(job).steps, 30);
+  job[0].Add(Checkpoints{.saves = 1, .committed = Commit{29, "step-29", job[0].now_ns}});
+  EXPECT_EQ(LostBy(job).steps, 0);
+  EXPECT_EQ(LostBy(job).seconds, 0);
+  job.Train(12);
+  job.Pass(60 * kSecond);
+  EXPECT_EQ(LostBy(job).steps, 12);
+  EXPECT_NEAR(LostBy(job).seconds, 12 * Seconds(kStepNs), 0.001);
+}
+
+TEST(LostWork, IsAllOfAnAttemptThatResumedAndNeverFinishedASave) {
+  SimulatedJob job(1);
+  job[0].Add(Checkpoints{.committed = Commit{-1, "loaded"}});
+  job.Train(10);
+  job[0].BeginPhase(PhaseKind::kCheckpoint);
+  job.Pass(kSecond);
+  job[0].EndPhase();
+  EXPECT_EQ(LostBy(job).steps, 10);
+  EXPECT_NEAR(LostBy(job).seconds, 9 * Seconds(kStepNs), 0.001);
+}
+
+TEST(LostWork, HasATimeButNoStepsAfterASaveThatNamesNone) {
+  SimulatedTraining training(2);
+  Train(training);
+  EXPECT_EQ(LostBy(training.job).steps, std::nullopt);
+  EXPECT_NEAR(LostBy(training.job).seconds, 2, 0.25);
 }
 
 TEST(WallTime, ARunWithNoStepsHasNoVerdictOnSpeed) {

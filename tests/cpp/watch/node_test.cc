@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "latest_attempt.h"
 #include "record/run_directory.h"
 #include "simulated_job.h"
 #include "temporary_folder.h"
@@ -63,7 +64,7 @@ TEST_F(RecordedNode, ALongRunStaysBoundedAndItsEndIsStillDiagnosed) {
   const auto files = ListSegments(run.path() / "attempt-1").at("node");
   ASSERT_EQ(files.size(), 2);
   EXPECT_LT(file_size(files[0]) + file_size(files[1]), 2 * (16 << 20));
-  const Report report = ReadReport(run.path(), {});
+  const Report report = ReadLatestAttempt(run.path());
   EXPECT_EQ(report.digests.at(1).steps, 300'000);
   EXPECT_EQ(report.digests.at(1).lost_events, 0);
   EXPECT_EQ(Gist(report.verdict), "rank_stalled/unknown[1]");
@@ -82,7 +83,7 @@ TEST_F(RecordedNode, DamageAnywhereIsNotedAndNeverMovesTheBlame) {
     if (is_cut) bytes.resize(at + 1 + random() % (bytes.size() - at));
     run.Write(kFirstFile, bytes);
     try {
-      const Verdict verdict = ReadReport(run.path(), {}).verdict;
+      const Verdict verdict = ReadLatestAttempt(run.path()).verdict;
       for (const Finding& finding : verdict.findings) {
         ASSERT_THAT(finding.ranks, testing::Each(1)) << trial;
       }
@@ -114,7 +115,7 @@ TEST_F(RecordedNode, CpuDelaysOfARanksExitAreNotChargedToItsSteps) {
   Emit(0, {.kind = EventKind::kStepEnded});
   Emit(0, {.kind = EventKind::kLeft});
   Train(0);
-  EXPECT_FALSE(ReadReport(run.path(), {}).digests.at(0).cpu_delays);
+  EXPECT_FALSE(ReadLatestAttempt(run.path()).digests.at(0).cpu_delays);
 }
 
 TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
@@ -123,7 +124,7 @@ TEST_F(RecordedNode, ANewerFormatIsRefusedWithTheRemedy) {
   Encoder(bytes).Put(kFormatVersion + 1);
   Encoder(bytes).Put(~(kFormatVersion + 1));
   run.Write(kFirstFile, bytes + run.Read(kFirstFile).substr(bytes.size()));
-  EXPECT_THAT([&] { ReadReport(run.path(), {}); },
+  EXPECT_THAT([&] { ReadLatestAttempt(run.path()); },
               testing::ThrowsMessage<UnreadableRecord>(HasSubstr("upgrade stepwatch")));
 }
 
@@ -137,7 +138,7 @@ TEST_F(RecordedNode, WritingResumesWithNothingLostOnceStorageIsBack) {
   EXPECT_EQ(blocked.storage_error(), "Not a directory");
   std::filesystem::remove(run.path() / "file");
   EXPECT_TRUE(blocked.Flush(60s));
-  EXPECT_EQ(ReadReport(run.path() / "file/run", {}).digests.at(0).steps, 1);
+  EXPECT_EQ(ReadLatestAttempt(run.path() / "file/run").digests.at(0).steps, 1);
 }
 
 }  // namespace
