@@ -19,7 +19,7 @@ FAKES = {
     "srun": """echo "srun $* MASTER_ADDR=$MASTER_ADDR STEPWATCH_DIR=$STEPWATCH_DIR"
         if [ -n "$CANCEL" ]; then kill -TERM $PPID; fi
         exit $STATUS""",
-    "sbatch": 'echo "sbatch $* $EXCLUDED $EARLIER_RELAUNCHES"',
+    "sbatch": 'echo "sbatch $* $EARLIER_RELAUNCHES"',
     "stepwatch": 'echo "stepwatch $*"; exit 1',
 }
 
@@ -53,12 +53,12 @@ def test_only_a_hung_or_preempted_job_is_requeued(slurm, status):
     assert (exited, after) == (status, ["scontrol requeue 7"] if status in (70, 75) else [])
 
 
-def test_an_evicted_job_is_submitted_again_without_any_host_evicted_so_far(slurm):
-    assert slurm(STATUS=76)[1][1:] == ["sbatch --exclude=n2,n3 run_per_node.sbatch n2,n3 1"]
+def test_an_evicted_job_is_submitted_again_without_the_slow_hosts(slurm):
+    assert slurm(STATUS=76)[1][1:] == ["sbatch --exclude=n2,n3 run_per_node.sbatch 1"]
     exited, commands = slurm(STATUS=76, EXCLUDED="n9", EARLIER_RELAUNCHES=2, SLURM_RESTART_COUNT=3)
     assert (exited, commands[1:]) == (
         76,
-        ["sbatch --exclude=n9,n2,n3 run_per_node.sbatch n9,n2,n3 6"],
+        ["sbatch --exclude=n9,n2,n3 run_per_node.sbatch 6"],
     )
 
 

@@ -128,7 +128,10 @@ def test_litter_and_links_change_nothing(nodes, tmp_path):
 def test_files_that_cannot_be_read_are_notes(nodes):
     os.mkfifo(nodes[0] / "run" / "attempt-2" / "pipe.swr")
     (nodes[0] / "half.zip").write_bytes(b"PK\3\4 and no more")
-    assert_whole(nodes, ["pipe.swr cannot be read", "half.zip is damaged"])
+    with tarfile.open(nodes[1] / "bucket.tar", "w") as tar:
+        add(tar, "n2.0001.swr.tail", bytes(8))
+    notes = ["pipe.swr cannot be read", "half.zip is damaged", "tail holds a node's last moments"]
+    assert_whole(nodes, notes)
 
 
 def test_what_precedes_the_cut_in_an_archive_is_used(nodes, tmp_path):

@@ -15,7 +15,7 @@ LAYOUTS = {
     "shared": "run/attempt-{number}",
     "own disks": "{host}/run/attempt-{count}",
     "copied over each other": "run/attempt-{count}",
-    "uploaded": "run/{token}",
+    "uploaded": "run/{host}-{token}",
     "one heap": ".",
 }
 

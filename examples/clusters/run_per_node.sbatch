@@ -40,10 +40,9 @@ if $slurm_is_ending_the_job || ((status != HUNG && status != PREEMPTED && status
 elif ((relaunches >= MOST_RELAUNCHES)); then
   echo "Giving up after $relaunches relaunches; see: stepwatch report $RUN/record" >&2
 elif ((status == EVICTED)); then
-  # Exclusions are given at submission, so this takes a new job.
-  EXCLUDED="${EXCLUDED:+$EXCLUDED,}$(<"$RUN/record/exclude.txt")"
-  export EXCLUDED EARLIER_RELAUNCHES=$((relaunches + 1))
-  sbatch --exclude="$EXCLUDED" "$0"
+  # Exclusions are given at submission, so this takes a new job. The file grows with each eviction.
+  evicted=$(<"$RUN/record/exclude.txt")
+  EARLIER_RELAUNCHES=$((relaunches + 1)) sbatch --exclude="${EXCLUDED:+$EXCLUDED,}$evicted" "$0"
 else
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -56,7 +56,9 @@ class Gathered:
 
     def add(self, place: str | os.PathLike[str]) -> None:
         local = Path(os.path.realpath(self._cleanup.enter_context(on_disk(place))))
-        shown = PurePosixPath(place if "://" in os.fspath(place) else local)
+        shown = PurePosixPath(place)  # `local` may be a temporary copy
+        if "://" not in os.fspath(place):
+            shown = PurePosixPath(os.path.realpath(os.path.expanduser(place)))  # noqa: PTH111
         try:
             if local.is_dir():
                 self._place = shown
@@ -124,6 +126,12 @@ class Gathered:
             self._add_file(Path(entry), folder / entry.name)
 
     def _add_file(self, path: Path, shown: PurePosixPath) -> None:
+        if names.is_an_uploads_tail(shown.name):
+            self.problems.append(
+                f"{shown} holds a node's last moments, and was not read. Pass the record's URL, or "
+                "an unpacked copy of the folder at that URL."
+            )
+            return
         self.files.append(FoundFile(path, shown.name, Folder.at(shown.parent, self._place)))
 
     def _count_entries(self, count: int) -> None:

@@ -32,6 +32,11 @@ def is_surely_a_record(name: str) -> bool:
     return name.lower().endswith(".swr") and not name.startswith(".")
 
 
+def is_an_uploads_tail(name: str) -> bool:
+    """`on_disk` joins those that it sees to their segments, and it does not look into archives."""
+    return name.lower().endswith(".swr.tail")
+
+
 def attempt_number(folder_name: str) -> int | None:
     match = _ATTEMPT.fullmatch(folder_name)
     return int(match[1]) if match else None
