@@ -1,8 +1,9 @@
 """Each speed drill's stated cost, beside the gain measured when its fault is removed.
 
-python benchmarks/costs.py [DRILL...]
+python benchmarks/costs.py [--runs N] [DRILL...]
 """
 
+import argparse
 import os
 import statistics
 import sys
@@ -24,12 +25,19 @@ def step_seconds(score: runner.Score, since: int) -> float:
     return statistics.fmean(step.seconds for step in steps if step.step >= since)
 
 
-def compare(drill: Drill) -> str:
+def run_pair(drill: Drill) -> tuple[float, int, runner.Score, runner.Score]:
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         faulty = runner.run_drill(drill, Path(first), "gloo")
         healthy = runner.run_drill(drill, Path(second), "gloo", has_fault=False)
         since = max(WARM_UP_STEPS, faulty.planted_step or 0)
         gain = 1 - step_seconds(healthy, since) / step_seconds(faulty, since)
+    return gain, since, faulty, healthy
+
+
+def compare(drill: Drill, runs: int) -> str:
+    """Of the pair with the median gain, since one hiccup of the machine shifts a gain by points."""
+    pairs = sorted((run_pair(drill) for _ in range(runs)), key=lambda pair: pair[0])
+    gain, since, faulty, healthy = pairs[runs // 2]
 
     found = next(
         (f for f in faulty.findings if (f.kind, f.cause) == (drill.kind, drill.cause)), None
@@ -49,10 +57,14 @@ def compare(drill: Drill) -> str:
 
 def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    names = sys.argv[1:] or [name for name, drill in DRILLS.items() if drill.is_about_speed]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("drills", nargs="*")
+    arguments = parser.parse_args()
+    names = arguments.drills or [name for name, drill in DRILLS.items() if drill.is_about_speed]
     print(ROW.format("drill", "finding", "stated", "measured", "ratio", ""))
     for name in names:
-        print(compare(DRILLS[name]), flush=True)
+        print(compare(DRILLS[name], arguments.runs), flush=True)
 
 
 if __name__ == "__main__":

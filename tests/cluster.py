@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+
 import signal
 import subprocess
 import sys
@@ -148,10 +148,7 @@ class Cluster:
 
     def read(self, nodes=None, attempt=None):
         """The report from these nodes' files; by default, all."""
-        gathered = self.folder / f"gathered-{uuid.uuid4().hex[:8]}"
-        for node in nodes or self.nodes:
-            shutil.copytree(node.record, gathered, dirs_exist_ok=True)
-        return stepwatch.read(gathered, attempt)
+        return stepwatch.read([node.record for node in nodes or self.nodes], attempt)
 
     @property
     def output(self):

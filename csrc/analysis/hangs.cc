@@ -158,7 +158,7 @@ Finding DescribeBlindWait(const Job& job, const Meeting* meeting, Ranks suspects
           ? "this monitor does not hear from every node"
           : "their record is missing or has gaps, their device did not answer, or they wait where "
             "stepwatch cannot see: in a CUDA graph, an unnamed group or a receive from any rank");
-  finding.advice = "run `stepwatch report` on a folder that holds every node's files.";
+  finding.advice = "run `stepwatch report` on the folders of all nodes.";
   finding.suspects = std::move(suspects);
   return finding;
 }

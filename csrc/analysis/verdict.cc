@@ -55,7 +55,7 @@ void AddNotes(const Job& job, std::vector<std::string>& notes) {
     if (job.Find(rank) == nullptr) missing.push_back(rank);
   }
   note("There is no record of ", missing,
-       ". If other nodes wrote elsewhere, copy their files here.");
+       ". If other nodes wrote elsewhere, pass their folders too.");
   note("The record does not show the end of ",
        RanksWhere(
            job,
