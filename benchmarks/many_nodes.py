@@ -69,7 +69,7 @@ class SimulatedNode:
     def start_bulletins_over(self):
         pass
 
-    def note_listened(self):
+    def listen(self):
         pass
 
     def note_refusal(self):

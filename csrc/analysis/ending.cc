@@ -8,6 +8,8 @@ namespace {
 // A launcher that has given up will soon take its node's monitor with it, and that may be the
 // judge.
 constexpr int64_t kLimitOnceGivenUpNs = 3 * kSecond;
+// A rank that has not exited by then may never, as when it is stuck in the kernel.
+constexpr int64_t kLongestStopNs = 60 * kSecond;
 
 }  // namespace
 
@@ -17,11 +19,11 @@ std::optional<Teardown::Reason> ReasonToEnd(const Job& job, const Silence& silen
   std::optional<int64_t> quiet_ns;  // of the survivors; the others' stopped with their teardown
   bool has_lost_ranks = job.launchers != Launchers::kWatching;
   bool is_being_stopped = false;
-  for (const Digest* rank : job.by_rank) {
-    if (rank == nullptr) continue;
+  for (const Digest* rank : job.Observed()) {
     if (IsSurvivor(*rank)) quiet_ns = std::min(quiet_ns.value_or(INT64_MAX), QuietNs(*rank));
     has_lost_ranks |= rank->teardown.has_value();
-    is_being_stopped |= rank->teardown && !rank->exit;
+    is_being_stopped |= rank->teardown && !rank->exit &&
+                        rank->tick.now_ns - rank->teardown->time_ns < kLongestStopNs;
   }
   if (!quiet_ns) return std::nullopt;
   // It cannot start again until all its peers do.

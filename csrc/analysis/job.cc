@@ -46,6 +46,13 @@ int64_t QuietOfJob(const std::vector<const Digest*>& ranks) {
 
 }  // namespace
 
+std::vector<const Digest*> Job::Observed() const {
+  std::vector<const Digest*> digests = by_rank;
+  for (const int32_t rank : unheard) digests[rank] = nullptr;
+  std::erase(digests, nullptr);
+  return digests;
+}
+
 int64_t ObservedNs(const Digest& rank) {
   return rank.teardown ? rank.teardown->time_ns : rank.tick.now_ns;
 }
@@ -55,8 +62,7 @@ int64_t QuietNs(const Digest& rank) {
 }
 
 Silence MeasureSilence(const Job& job) {
-  std::vector<const Digest*> recorded = job.by_rank;
-  std::erase(recorded, nullptr);
+  const std::vector<const Digest*> recorded = job.Observed();
   Silence silence{.quiet_ns = QuietOfJob(recorded), .limit_ns = job.limits.warn_after_ns};
   for (const Digest* rank : recorded) {
     silence.started |= rank->steps > rank->steps_ahead;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "analysis/finding.h"
 #include "record/chunks.h"
 #include "record/digest.h"
 
@@ -19,10 +20,13 @@ struct Job {
   bool has_copies = false;                     // some digests lag behind, or hold fewer steps
   Launchers launchers = Launchers::kWatching;  // the furthest that any has gone
   std::vector<Contacts> contacts;
+  Ranks unheard;  // their digests hold, but their clocks have stopped
 
   const Digest* Find(int64_t rank) const {
     return rank >= 0 && rank < std::ssize(by_rank) ? by_rank[rank] : nullptr;
   }
+  // The digests whose silence still grows.
+  std::vector<const Digest*> Observed() const;
   int32_t size() const { return static_cast<int32_t>(by_rank.size()); }
 };
 

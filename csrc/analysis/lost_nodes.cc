@@ -13,8 +13,6 @@
 namespace stepwatch {
 namespace {
 
-// Ranks go on for a step or two without a peer, and its last word is always a little old.
-constexpr int64_t kAgeOfALastWordNs = 3 * kSecond;
 constexpr size_t kHostsNamed = 3;
 
 // What the records say of one node that went unheard.
@@ -44,14 +42,11 @@ class Testimony {
     // Both sides of a cut complain, and the judge's side knows more.
     std::erase_if(nodes, [&](const auto& entry) {
       const Silenced& node = entry.second;
-      return node.lived_on() ? !node.witness->is_judge : HasEnded(entry.first);
+      return node.lived_on() ? !node.witness->is_judge
+                             : !node.absence->went_on && HasEnded(entry.first);
     });
   }
 
-  // Then it was only its monitor, or the way to the judge, that was lost.
-  bool JobWentOnWithout(const Silenced& node) const {
-    return WitnessWentOnNs(node) > limit_ns_ / 2 + kAgeOfALastWordNs;
-  }
   bool JobStoodStillBefore(const Silenced& node) {
     return WitnessWentOnNs(node) < -limit_ns_ &&
            std::ranges::all_of(
@@ -94,13 +89,13 @@ class Testimony {
 
 enum class Side { kTheAbsent, kTheWitness, kEither };
 
-// A monitor that hears nobody may be the one that is cut off.
+// A monitor that has lost most nodes may be the one that is cut off.
 Side SideAtFault(const std::vector<Silenced>& lost) {
   const Silenced& first = lost.front();
   const auto is_surely_dead = [](const Silenced& node) {
     return node.absence->refused || node.witnesses > 1 || (node.own != nullptr && !node.lived_on());
   };
-  if (first.witness->heard > 0 || std::ranges::all_of(lost, is_surely_dead))
+  if (first.witness->heard >= std::ssize(lost) || std::ranges::all_of(lost, is_surely_dead))
     return Side::kTheAbsent;
   const auto lived_on = std::ranges::count_if(lost, &Silenced::lived_on);
   if (lived_on > 1) return Side::kTheWitness;
@@ -139,7 +134,7 @@ Finding DescribeLoss(const Job& job, Testimony& testimony, const std::vector<Sil
   const Side side = SideAtFault(lost);
   if (side == Side::kTheWitness) {
     finding.ranks = witness;
-    finding.summary = RanksWithHosts(job, witness) + " lost the network to all other nodes";
+    finding.summary = RanksWithHosts(job, witness) + " lost the network to most other nodes";
   } else if (side == Side::kEither) {
     std::ranges::merge(witness, absent, std::back_inserter(finding.suspects));
     finding.summary = absl::StrCat(RanksWithHosts(job, witness), " lost contact with ", named);
@@ -173,7 +168,8 @@ Outage::Outage(const Job& job) : job_(job) {
   rest_ = job;
   std::vector<Silenced> lost;
   for (const auto& [name, node] : testimony.nodes) {
-    if (!testimony.JobWentOnWithout(node)) {
+    // If the job went on, only the monitor was lost, or the way to the judge.
+    if (!node.absence->went_on) {
       lost.push_back(node);
     } else if (!node.lived_on()) {
       Forget(testimony.RanksOf(node));
@@ -185,7 +181,12 @@ Outage::Outage(const Job& job) : job_(job) {
   came_later_ = std::ranges::all_of(
       lost, [&](const Silenced& node) { return testimony.JobStoodStillBefore(node); });
   for (const Silenced& node : lost) {
-    if (!came_later_) Forget(testimony.RanksOf(node));
+    const Ranks ranks = testimony.RanksOf(node);
+    if (came_later_) {
+      std::ranges::copy(ranks, std::back_inserter(rest_->unheard));
+    } else {
+      Forget(ranks);
+    }
   }
 }
 

@@ -75,17 +75,14 @@ void BindExchange(py::module_& module, py::class_<Node>& node) {
       .def("has_urgent_news", &Node::HasUrgentNews)
       .def("start_bulletins_over", [](Node& self) { self.bulletins().StartOver(); })
       .def("receive", &Node::Receive, Unlocked())
-      .def("note_listened", &Node::NoteListened)
+      .def("listen", &Node::Listen)
       .def("note_refusal", [](Node& self) { self.others().NoteRefusal(); })
       .def("count_unseen_ranks", &Node::CountUnseenRanks)
       .def("count_others", [](Node& self) { return self.others().size(); })
-      .def("others_are_up_to_date",
-           [](Node& self) { return self.others().AreUpToDate(self.listened_ns()); })
+      .def("others_are_up_to_date", [](Node& self) { return self.others().AreUpToDate(); })
       .def("others_have_done",
-           [](Node& self, int64_t order) {
-             return self.others().HaveDone(order, self.listened_ns());
-           })
-      .def("others_are_gone", [](Node& self) { return self.others().AreGone(self.listened_ns()); });
+           [](Node& self, int64_t order) { return self.others().HaveDone(order); })
+      .def("others_are_gone", [](Node& self) { return self.others().AreGone(); });
 }
 
 }  // namespace

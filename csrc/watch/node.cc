@@ -18,8 +18,9 @@ constexpr int64_t kStepsOfAShortHistory = 256;
 constexpr int64_t kLongestRestNs = 5 * kSecond;
 // A monitor imports torch before it can report.
 constexpr int64_t kTimeToReportNs = 10 * kSecond;
-// Beyond this, the judge's own files would be too large to hold every rank.
-constexpr int32_t kMostRanksCopied = 1024;
+// Beyond this, the judge's own files would take too long to write.
+constexpr int32_t kMostRanksCopied = 256;
+constexpr int32_t kRanksOfASmallJob = 1024;
 
 bool HasWorked(const Digest& rank) {
   return rank.next_event > 0 && (!rank.groups.empty() || rank.steps > 0);
@@ -148,6 +149,8 @@ void Node::TearDown(Teardown::Reason reason, int signal) {
 void Node::Announce(const std::string& finding_id, double unix_seconds) {
   if (detection_times_.emplace(finding_id, unix_seconds).second) {
     journal_.Append({.body = Announcement{finding_id, unix_seconds}});
+    copies_are_due_ |= is_troubled_;
+    has_told_of_trouble_ |= is_troubled_;
   }
 }
 
@@ -183,8 +186,17 @@ int64_t Node::CountUnseenRanks() const {
   return world_size_ - static_cast<int64_t>(ranks_.size() + others_.CountRanks());
 }
 
+void Node::Listen() {
+  for (const Digest* rank : Digests()) {
+    // An aborted kernel returns, so steps may end after a failure.
+    if (rank->failed_ns == 0)
+      sound_steps_ = std::max(sound_steps_, rank->steps - rank->steps_ahead);
+  }
+  others_.Listen(MonotonicNs(), sound_steps_);
+}
+
 Contacts Node::Testify() const {
-  Contacts contacts = others_.Testify(listened_ns_, is_closing_);
+  Contacts contacts = others_.Testify(is_closing_);
   contacts.witness = origin_.node;
   contacts.is_judge = ranks_.contains(0);
   return contacts;
@@ -194,8 +206,15 @@ Contacts Node::Testify() const {
 bool Node::MayRunElsewhere(const Job& job) const {
   if (std::ranges::count(job.by_rank, nullptr) == 0) return false;
   if (others_.empty()) return !is_only_node_;
-  const auto has_trained = [](const Digest* rank) {
-    return rank != nullptr && (rank->steps > 0 || rank->operations > 0);
+  // On a device, a rank may leave init_process_group and enqueue more before all have come.
+  const auto has_met_a_peer = [](const GroupState& group) {
+    return std::ranges::any_of(group.operations, [](const Operation& operation) {
+      return operation.op != Op::kJoin && operation.state == OpState::kFinished;
+    });
+  };
+  const auto has_trained = [&](const Digest* rank) {
+    return rank != nullptr &&
+           (rank->steps > rank->steps_ahead || std::ranges::any_of(rank->groups, has_met_a_peer));
   };
   return !job.has_copies || std::ranges::any_of(job.by_rank, has_trained) ||
          MonotonicNs() - others_.latest_arrival_ns() < kTimeToReportNs;
@@ -215,7 +234,7 @@ Job Node::WholeJob() const {
 const Verdict& Node::SpeedOf(const Job& job) {
   if (const int64_t now_ns = MonotonicNs(); now_ns >= speed_is_due_ns_) {
     speed_ = JudgeSpeed(job, true);
-    const bool is_small = Steps() < kStepsOfAShortHistory && job.size() <= kMostRanksCopied;
+    const bool is_small = Steps() < kStepsOfAShortHistory && job.size() <= kRanksOfASmallJob;
     const int64_t rest_ns = std::min(kRestPerSpeedPass * (MonotonicNs() - now_ns), kLongestRestNs);
     speed_is_due_ns_ = is_small ? 0 : now_ns + rest_ns;
   }
@@ -226,6 +245,8 @@ Verdict Node::Judge(Scope scope) {
   const Job job = WholeJob();
   Verdict verdict = scope == Scope::kPresent ? stepwatch::Judge(job, scope, SpeedOf(job))
                                              : stepwatch::Judge(job, scope);
+  is_troubled_ = verdict.is_troubled;
+  if (!is_troubled_) copies_are_due_ |= std::exchange(has_told_of_trouble_, false);
   StampDetectionTimes(verdict, detection_times_);
   return verdict;
 }
@@ -267,20 +288,27 @@ std::vector<Chunk> Node::Snapshot() const {
     chunks.push_back({.body = Announcement{id, time}});
   }
   for (const auto& [number, rank] : ranks_) chunks.push_back({number, rank.digester.digest()});
-  chunks.push_back({.body = Testify()});
-  const bool copies_all = is_closing_ && world_size_ <= kMostRanksCopied;
-  std::ranges::move(others_.Copies(listened_ns_, !copies_all, kMostRanksCopied),
-                    std::back_inserter(chunks));
+  std::ranges::move(Copies(), std::back_inserter(chunks));
   return chunks;
 }
 
-// The record of a lost node may never be seen again, so its last digests are kept here.
+// The records of other nodes may never be seen again, least of all that of a lost one.
+std::vector<Chunk> Node::Copies() const {
+  Contacts contacts = Testify();
+  contacts.voids_copies = true;
+  const bool of_all = (is_closing_ || has_told_of_trouble_) && world_size_ <= kMostRanksCopied;
+  std::vector<Chunk> chunks = others_.Copies(!of_all, kMostRanksCopied);
+  chunks.insert(chunks.begin(), {.body = std::move(contacts)});
+  return chunks;
+}
+
 void Node::JournalContacts() {
-  const Contacts contacts = Testify();
-  journal_.Append({.body = contacts});
-  if (std::exchange(absences_journalled_, contacts.absent.size()) < contacts.absent.size()) {
-    for (const Chunk& copy : others_.Copies(listened_ns_, true, kMostRanksCopied))
-      journal_.Append(copy);
+  const size_t unheard = others_.CountUnheard();
+  copies_are_due_ |= std::exchange(unheard_journalled_, unheard) != unheard;
+  if (std::exchange(copies_are_due_, false)) {
+    for (const Chunk& chunk : Copies()) journal_.Append(chunk);
+  } else {
+    journal_.Append({.body = Testify()});
   }
 }
 

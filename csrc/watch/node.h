@@ -49,9 +49,8 @@ class Node {
   void Receive(std::string_view bulletin) {
     others_.Receive(bulletin, world_size_, ranks_.size(), MonotonicNs());
   }
-  // All that has arrived has been received. While this monitor is busy, no other grows silent.
-  void NoteListened() { listened_ns_ = MonotonicNs(); }
-  int64_t listened_ns() const { return listened_ns_; }
+  // Once all that has arrived has been received.
+  void Listen();
   OtherNodes& others() { return others_; }
   // Those that are neither here nor on a node that has reported.
   int64_t CountUnseenRanks() const;
@@ -90,6 +89,7 @@ class Node {
   bool MayRunElsewhere(const Job& job) const;
   const Verdict& SpeedOf(const Job& job);
   Contacts Testify() const;
+  std::vector<Chunk> Copies() const;
   void JournalContacts();
   std::vector<Chunk> Snapshot() const;
 
@@ -105,8 +105,11 @@ class Node {
   BulletinWriter bulletins_;
   int64_t mishaps_told_ = 0;
   OtherNodes others_;
-  int64_t listened_ns_ = 0;
-  size_t absences_journalled_ = 0;
+  int64_t sound_steps_ = 0;
+  bool is_troubled_ = false;
+  bool has_told_of_trouble_ = false;
+  bool copies_are_due_ = false;
+  size_t unheard_journalled_ = 0;
   DetectionTimes detection_times_;
   Verdict speed_;
   int64_t speed_is_due_ns_ = 0;

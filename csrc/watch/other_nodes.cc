@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 namespace stepwatch {
 namespace {
 
 constexpr int64_t kPulsesASecond = 2048;
 constexpr int64_t kDigestsASecond = 1024;
+// Ranks may finish a step or two without a peer.
+constexpr int64_t kStepsThatNeedEveryNode = 3;
 
 }  // namespace
 
@@ -24,7 +27,9 @@ void OtherNodes::Receive(std::string_view bytes, int32_t world_size, size_t own_
   if (is_new) latest_arrival_ns_ = now_ns;
   Peer& peer = entry->second;
   peer.heard_ns = now_ns;
-  peer.refused = false;
+  peer.refused = peer.is_unheard = peer.went_on = false;
+  peer.steps_when_late.reset();
+  peer.RetractExits();
   if (bulletin.serial <= peer.serial) return;
   peer.serial = bulletin.serial;
   peer.state = bulletin.state;
@@ -52,6 +57,31 @@ size_t OtherNodes::CountRanks() const {
   return count;
 }
 
+// A container or a node often goes the moment that its ranks do, before their exits are told.
+void OtherNodes::Peer::PresumeExits() {
+  for (auto& [rank, copy] : copies) {
+    if (copy.exit || !(copy.teardown || state.has_left)) continue;
+    copy.exit = Exit{.time_ns = copy.tick.now_ns};
+    presumed_gone.push_back(rank);
+  }
+}
+
+void OtherNodes::Peer::RetractExits() {
+  for (const int32_t rank : std::exchange(presumed_gone, {})) copies.at(rank).exit.reset();
+}
+
+void OtherNodes::Listen(int64_t now_ns, int64_t steps) {
+  now_ns_ = now_ns;
+  for (auto& [name, peer] : nodes_) {
+    const int64_t unheard_ns = now_ns - peer.heard_ns;
+    if (peer.state.is_last || unheard_ns < peer.cadence.late_ns()) continue;
+    peer.steps_when_late = peer.steps_when_late.value_or(steps);
+    peer.went_on |= steps >= *peer.steps_when_late + kStepsThatNeedEveryNode;
+    peer.is_unheard = unheard_ns >= peer.cadence.absent_ns();
+    if (peer.is_unheard) peer.went_on ? peer.RetractExits() : peer.PresumeExits();
+  }
+}
+
 void OtherNodes::NoteRefusal() {
   for (auto& [name, peer] : nodes_) peer.refused = true;
 }
@@ -69,11 +99,13 @@ bool OtherNodes::AddTo(Job& job) const {
   return has_unrecorded_rank;
 }
 
-Contacts OtherNodes::Testify(int64_t now_ns, bool is_closing) const {
+Contacts OtherNodes::Testify(bool is_closing) const {
   Contacts contacts;
   for (const auto& [name, peer] : nodes_) {
-    if (!peer.has_said_goodbye() && (peer.IsUnheard(now_ns) || (is_closing && peer.refused))) {
-      contacts.absent.push_back({peer.name, peer.heard_ns, now_ns - peer.heard_ns, peer.refused});
+    const bool said_goodbye = peer.state.is_last || (peer.state.has_left && !peer.went_on);
+    if (!said_goodbye && (peer.is_unheard || (is_closing && peer.refused))) {
+      contacts.absent.push_back(
+          {peer.name, peer.heard_ns, now_ns_ - peer.heard_ns, peer.refused, peer.went_on});
     } else {
       ++contacts.heard;
     }
@@ -81,33 +113,36 @@ Contacts OtherNodes::Testify(int64_t now_ns, bool is_closing) const {
   return contacts;
 }
 
-std::vector<Chunk> OtherNodes::Copies(int64_t now_ns, bool only_of_the_absent, size_t most) const {
+size_t OtherNodes::CountUnheard() const {
+  return std::ranges::count(nodes_ | std::views::values, true, &Peer::is_unheard);
+}
+
+std::vector<Chunk> OtherNodes::Copies(bool only_of_the_unheard, size_t most) const {
   std::vector<Chunk> chunks;
   for (const auto& [name, peer] : nodes_) {
     if (chunks.size() >= most) break;
-    if (only_of_the_absent && (peer.state.is_last || !peer.IsUnheard(now_ns))) continue;
+    if (only_of_the_unheard && !peer.is_unheard) continue;
     for (const auto& [rank, copy] : peer.copies) chunks.push_back({rank, Copy{copy}});
   }
   return chunks;
 }
 
-bool OtherNodes::AreUpToDate(int64_t now_ns) const {
+bool OtherNodes::AreUpToDate() const {
   const auto is_whole = [](const Digest& copy) { return copy.next_event == copy.tick.events; };
   return std::ranges::all_of(nodes_ | std::views::values, [&](const Peer& peer) {
-    return peer.IsGone(now_ns) || (now_ns - peer.heard_ns < peer.cadence.late_ns() &&
-                                   std::ranges::all_of(peer.copies | std::views::values, is_whole));
+    return peer.is_gone() || (now_ns_ - peer.heard_ns < peer.cadence.late_ns() &&
+                              std::ranges::all_of(peer.copies | std::views::values, is_whole));
   });
 }
 
-bool OtherNodes::HaveDone(int64_t order, int64_t now_ns) const {
+bool OtherNodes::HaveDone(int64_t order) const {
   return std::ranges::all_of(nodes_ | std::views::values, [&](const Peer& peer) {
-    return peer.IsGone(now_ns) || peer.state.orders_done >= order;
+    return peer.is_gone() || peer.state.orders_done >= order;
   });
 }
 
-bool OtherNodes::AreGone(int64_t now_ns) const {
-  return std::ranges::all_of(nodes_ | std::views::values,
-                             [&](const Peer& peer) { return peer.IsGone(now_ns); });
+bool OtherNodes::AreGone() const {
+  return std::ranges::all_of(nodes_ | std::views::values, &Peer::is_gone);
 }
 
 }  // namespace stepwatch

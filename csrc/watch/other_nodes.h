@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "analysis/finding.h"
 #include "record/chunks.h"
 #include "watch/bulletins.h"
 
@@ -27,6 +29,9 @@ class OtherNodes {
  public:
   // One that it has had already shows only that its node is still there. Throws MalformedBytes.
   void Receive(std::string_view bytes, int32_t world_size, size_t own_ranks, int64_t now_ns);
+  // All that has arrived has been received. Time passes only here, so that no node seems silent
+  // because this monitor was busy. `steps` are those that its own ranks have truly finished.
+  void Listen(int64_t now_ns, int64_t steps);
   // The only other node that a follower hears is the judge.
   void NoteRefusal();
 
@@ -38,13 +43,14 @@ class OtherNodes {
   // Adds the copies and the launchers' states. Returns whether some rank cannot record.
   bool AddTo(Job& job) const;
   // Once the witness is closing, it can wait no longer to be sure of a refusal.
-  Contacts Testify(int64_t now_ns, bool is_closing) const;
-  std::vector<Chunk> Copies(int64_t now_ns, bool only_of_the_absent, size_t most) const;
+  Contacts Testify(bool is_closing) const;
+  size_t CountUnheard() const;
+  std::vector<Chunk> Copies(bool only_of_the_unheard, size_t most) const;
 
-  // These three pass over the nodes that have said their last, or are absent.
-  bool AreUpToDate(int64_t now_ns) const;
-  bool HaveDone(int64_t order, int64_t now_ns) const;
-  bool AreGone(int64_t now_ns) const;
+  // These three pass over the nodes that have said their last, or are unheard.
+  bool AreUpToDate() const;
+  bool HaveDone(int64_t order) const;
+  bool AreGone() const;
 
  private:
   struct Peer {
@@ -54,14 +60,19 @@ class OtherNodes {
     uint64_t serial = 0;
     int64_t heard_ns = 0;
     bool refused = false;
+    bool is_unheard = false;
+    std::optional<int64_t> steps_when_late;
+    bool went_on = false;
     std::map<int32_t, Digest> copies;
+    Ranks presumed_gone;
 
-    bool IsUnheard(int64_t now_ns) const { return now_ns - heard_ns >= cadence.absent_ns(); }
-    bool IsGone(int64_t now_ns) const { return state.is_last || IsUnheard(now_ns); }
-    bool has_said_goodbye() const { return state.is_last || state.has_left; }
+    bool is_gone() const { return state.is_last || is_unheard; }
+    void PresumeExits();
+    void RetractExits();
   };
 
   std::map<std::string, Peer> nodes_;
+  int64_t now_ns_ = 0;
 
   int64_t latest_arrival_ns_ = 0;
 };

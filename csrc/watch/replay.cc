@@ -31,7 +31,7 @@ class Replay {
     for (auto& [rank, copy] : copies_) {
       const auto own = digests.find(rank);
       if (own == digests.end() ||
-          (!own->second.exit && own->second.tick.now_ns < copy.tick.now_ns)) {
+          (!own->second.exit && (copy.exit || own->second.tick.now_ns < copy.tick.now_ns))) {
         digests[rank] = std::move(copy);
         has_copies = true;
       }
@@ -87,6 +87,7 @@ class Replay {
       detection_times.emplace(announced->finding_id, announced->unix_seconds);
     } else if (const auto* told = std::get_if<Contacts>(&chunk.body)) {
       contacts[told->witness] = *told;
+      if (told->voids_copies && told->is_judge) copies_.clear();
     } else if (auto* copy = std::get_if<Copy>(&chunk.body)) {
       if (IsOf(chunk.rank, copy->digest)) copies_[chunk.rank] = std::move(copy->digest);
     }

@@ -22,7 +22,6 @@ _LAUNCH_VARIABLES = (
     *_JOB_VARIABLES,
     "SLURM_STEP_ID",
     "SLURM_RESTART_COUNT",
-    "TORCHELASTIC_RESTART_COUNT",
     "MASTER_PORT",
 )
 
@@ -67,6 +66,8 @@ class Launch:
         else:
             is_local = environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
             is_only_node = world_size == 1 or is_local or environment.get("SLURM_NNODES") == "1"
+        if is_only_node:  # the agents of several nodes count their restarts differently
+            facts.append(environment.get("TORCHELASTIC_RESTART_COUNT"))
         return cls(digest_of(facts), node, is_only_node, container)
 
 

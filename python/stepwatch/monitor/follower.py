@@ -22,7 +22,7 @@ class Follower:
         carry_out: Callable[[Order], None],
         show: Callable[[list[Finding]], None],
     ) -> None:
-        self.link = Line(meeting, first_rank, heartbeat_seconds=max(1, 2 * node.cadence()[0]))
+        self.link = Line(meeting, first_rank)
         self.is_led = False
         self._node = node
         self._carry_out = carry_out
@@ -34,7 +34,7 @@ class Follower:
 
     def tick(self) -> None:
         self._read_replies()
-        self._node.note_listened()
+        self._node.listen()
         if self.link.was_refused:
             self._node.note_refusal()
         if self.link.is_free:
@@ -70,6 +70,7 @@ class Follower:
     def _report(self) -> None:
         now, opening = time.monotonic(), self.link.openings
         pulse_seconds, digests_seconds = self._node.cadence()
+        self.link.heartbeat_seconds = max(1, 2 * pulse_seconds)
         is_urgent = (
             self._node.has_urgent_news()
             or self._done != self._told_done

@@ -32,7 +32,7 @@ class Leader:
         for _ in range(len(self.link.inbox)):
             with contextlib.suppress(RuntimeError):  # not from this release
                 self._node.receive(self.link.inbox.popleft())
-        self._node.note_listened()
+        self._node.listen()
         if time.monotonic() - self._posted_at >= _NAME_EVERY_SECONDS:
             self.post()
         if not self._said_all_came and self._node.count_others():

@@ -17,6 +17,7 @@ DURABLE_WITHIN_SECONDS = 10.0
 _FLUSH_EVERY_SECONDS = 2.0
 # Longer than the judge can take from one to the other, in case it is lost between them.
 _TEAR_DOWN_TO_END_SECONDS = 45.0
+_TEAR_DOWN_TO_END_PULSES = 10
 
 
 class Local:
@@ -68,7 +69,8 @@ class Local:
         if order.action == "tear_down":
             if not self.is_stopping and self.node.running():
                 self.ended_for = _core.Reason[order.reason]
-                self._end_at = time.monotonic() + _TEAR_DOWN_TO_END_SECONDS
+                pulses_seconds = _TEAR_DOWN_TO_END_PULSES * self.node.cadence()[0]
+                self._end_at = time.monotonic() + _TEAR_DOWN_TO_END_SECONDS + pulses_seconds
             self.tear_down(_core.Reason[order.reason])
         elif order.action in ("look", "look_further"):
             if order.action == "look":

@@ -146,7 +146,9 @@ class Server:
 
     def _stop(self, message: Message) -> Message:
         self._report_exits(message)
-        self._watch.secure_evidence(message["signal"], message["will_restart"])
+        if not message["signal"] and any(wait_status for _, wait_status in message["exits"]):
+            self._watch.note_failure(message["will_restart"])
+        self._watch.secure_evidence(message["signal"])
         return {}
 
     def _finish(self, message: Message) -> Message:

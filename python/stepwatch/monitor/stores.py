@@ -94,18 +94,19 @@ class Hub:
 class Line:
     """Another monitor's end. Each bulletin that it delivers brings back the judge's orders."""
 
-    def __init__(self, meeting: Meeting, first_rank: int, heartbeat_seconds: float) -> None:
+    def __init__(self, meeting: Meeting, first_rank: int) -> None:
         self.meeting = meeting
         self.replies: deque[dict[str, Any]] = deque(maxlen=_MOST_UNREAD)
         self.is_open = False
         self.was_refused = False
         self.heartbeat = b""  # sent while the monitor is busy, as with slow storage
+        self.heartbeat_seconds = 1.0
         self.openings = 0  # what was sent before the latest may not have arrived
         self.error = ""
         self._claim = (f"ranks/{first_rank}", secrets.token_hex(8))
         self._judge: tuple[int, str] | None = None
         self._outbox: tuple[int, bytes] | None = None
-        self._heartbeat_seconds = heartbeat_seconds
+
         self._edition = 0  # of the findings
         self._is_wanted = True
         self._wake = threading.Event()
@@ -163,7 +164,7 @@ class Line:
     def _converse(self, store: Any) -> None:
         has_sent = False
         while self._is_wanted:
-            is_idle = not self._wake.wait(self._heartbeat_seconds)
+            is_idle = not self._wake.wait(self.heartbeat_seconds)
             self._wake.clear()
             letter = self._outbox
             if letter is not None and letter[0] == self.openings:

@@ -20,7 +20,9 @@ _REST_PER_VERDICT = 4
 _LOOK_AGAIN_SECONDS = 30.0
 _OBEYED_WITHIN_SECONDS = {"look": 5.0, "look_further": 5.0, "flush": DURABLE_WITHIN_SECONDS}
 _OTHER_ORDERS_SECONDS = 2.0
-_WAIT_FOR_OTHERS_SECONDS = 12.0
+_WAIT_FOR_CONTACT_SECONDS = 12.0
+# Ranks elsewhere may have a long step to finish before they block on this node.
+_WAIT_FOR_OTHERS_SECONDS = 45.0
 _WAIT_FOR_LOCAL_RANKS_SECONDS = 3.0
 _STANDSTILLS = {"rank_stalled", "rendezvous_hang", "collective_stuck", "collective_mismatch"}
 
@@ -67,11 +69,14 @@ class Watch:
     def judges_for_others(self) -> bool:
         return self._leader is not None and not self.node.others_are_gone()
 
-    def secure_evidence(self, signal_number: int, will_restart: bool) -> None:
-        """The launcher is about to end the ranks: for a failure, unless it got that signal."""
-        if not signal_number:
+    def note_failure(self, will_restart: bool) -> None:
+        """A worker has failed, so the launcher gives this attempt up."""
+        if not self.local.is_stopping:  # else that was this monitor's own doing
             self._has_failed = True
             self.node.note_failure(will_restart)
+
+    def secure_evidence(self, signal_number: int) -> None:
+        """The launcher is about to end the ranks: of its own accord, unless it got that signal."""
         if self.local.is_stopping:
             return
         reasons = _core.Reason
@@ -100,23 +105,21 @@ class Watch:
         self.actions.close()
 
     def _see_others_out(self, leader: Leader) -> None:
-        # After an early failure, other nodes may not even have reported yet.
-        self._wait_until(
-            lambda: (
-                self.node.others_are_gone()
-                and not (self._has_failed and self.node.count_unseen_ranks())
-            ),
-            _WAIT_FOR_OTHERS_SECONDS,
-            self.tick,
-        )
+        if self._has_failed:  # so early, perhaps, that other nodes have not reported yet
+            self._wait_until(
+                lambda: not self.node.count_unseen_ranks(), _WAIT_FOR_CONTACT_SECONDS, self.tick
+            )
+        self._wait_until(self.node.others_are_gone, _WAIT_FOR_OTHERS_SECONDS, self.tick)
         leader.leave()
         self._wait_until(leader.is_obeyed, self._allowance(_OTHER_ORDERS_SECONDS), self._exchange)
 
     def _take_leave(self, follower: Follower) -> None:
         if self._has_failed:
-            self._wait_until(self.node.count_others, _WAIT_FOR_OTHERS_SECONDS, self._exchange)
+            self._wait_until(self.node.count_others, _WAIT_FOR_CONTACT_SECONDS, self._exchange)
         follower.leave()
-        self._wait_until(lambda: not follower.owes_news(), _WAIT_FOR_OTHERS_SECONDS, self._exchange)
+        self._wait_until(
+            lambda: not follower.owes_news(), _WAIT_FOR_CONTACT_SECONDS, self._exchange
+        )
 
     def _exchange(self) -> None:
         if self._leader is None and self._meeting and time.monotonic() >= self._meet_at:

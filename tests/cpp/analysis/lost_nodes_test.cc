@@ -58,13 +58,7 @@ TEST_F(ThreeNodes, ASilentNodeIsNamedAndOnlyATimeoutEndsTheJob) {
 TEST_F(ThreeNodes, ALostMonitorIsNoLostNodeAndItsRanksAreNeverBlamedOrEnded) {
   job.limits.hang_timeout_ns = 15 * kSecond;
   Witness(0, {2});
-  for (int step = 0; step < 400; ++step) {
-    for (const int32_t rank : {0, 1}) {
-      job[rank].now_ns += kStepNs;
-      job[rank].Run();
-      job[rank].EndStep();
-    }
-  }
+  contacts[0].absent[0].went_on = true;
   EXPECT_EQ(Gist(Judge()), "");
   Block({0, 1});
   EXPECT_EQ(Gist(Judge()), "rank_stalled/unknown[]");
@@ -76,6 +70,23 @@ TEST_F(ThreeNodes, AHangKeepsItsCulpritIfANodeIsLostLater) {
   job[1].now_ns += 20 * kSecond;
   Witness(0, {2});
   EXPECT_EQ(Gist(Judge()), "rank_stalled/unknown[1]; node_lost/vanished[2]");
+  job.limits.hang_timeout_ns = 60 * kSecond;
+  for (const int32_t rank : {0, 1}) job[rank].now_ns += 50 * kSecond;
+  EXPECT_EQ(Judge().end, Teardown::Reason::kHangTimeout);
+}
+
+TEST_F(ThreeNodes, LongWorkBeforeTheNextCollectiveDoesNotHideADeadNode) {
+  Witness(0, {2});
+  for (const int32_t rank : {0, 1}) job[rank].now_ns += 12 * kSecond;
+  Block({0, 1}, 60);
+  EXPECT_EQ(Gist(Judge()), "node_lost/vanished[2]");
+}
+
+TEST_F(ThreeNodes, AJudgeThatStillHearsAFewDoesNotBlameTheMany) {
+  Witness(0, {1, 2});
+  contacts[0].heard = 1;
+  Block({0});
+  EXPECT_EQ(Gist(Judge()), "node_lost/unknown[]");
 }
 
 TEST_F(ThreeNodes, ACutBlamesTheSideThatIsAlone) {

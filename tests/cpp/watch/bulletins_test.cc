@@ -105,22 +105,23 @@ TEST(Bulletins, NodesThatLagBehindByDifferentAmountsMakeNoOtherRankLookSlow) {
 TEST(Bulletins, APulseShowsThatACopyIsBehind) {
   ReportingNodes nodes(4);
   nodes.Report(1);
-  EXPECT_TRUE(nodes.others.AreUpToDate(0));
+  EXPECT_TRUE(nodes.others.AreUpToDate());
   nodes.Train(1);
   nodes.Report(1, Detail::kPulse);
-  EXPECT_FALSE(nodes.others.AreUpToDate(0));
+  EXPECT_FALSE(nodes.others.AreUpToDate());
   nodes.Report(1);
-  EXPECT_TRUE(nodes.others.AreUpToDate(0));
-  EXPECT_FALSE(nodes.others.AreUpToDate(2 * kSecond));
+  EXPECT_TRUE(nodes.others.AreUpToDate());
+  nodes.others.Listen(2 * kSecond, 1);
+  EXPECT_FALSE(nodes.others.AreUpToDate());
 }
 
 TEST(Bulletins, OneThatWouldBeTooLargeForTheStoreComesInPartsAndClaimsNothingUntilTheLast) {
   ReportingNodes nodes(4);
   for (const int32_t rank : {2, 3}) nodes.training.job[rank].Add(Role{std::string(4 << 20, 'x')});
   EXPECT_LT(nodes.Report(1, Detail::kAll, {.orders_done = 1}), 8 << 20);
-  EXPECT_FALSE(nodes.others.HaveDone(1, 0));
+  EXPECT_FALSE(nodes.others.HaveDone(1));
   nodes.Report(1, Detail::kAll, {.orders_done = 1});
-  EXPECT_TRUE(nodes.others.HaveDone(1, 0));
+  EXPECT_TRUE(nodes.others.HaveDone(1));
   EXPECT_EQ(nodes.others.CountRanks(), 2);
 }
 
@@ -128,11 +129,44 @@ TEST(Bulletins, ANodeIsAbsentOnceUnheardUnlessItSaidGoodbye) {
   ReportingNodes nodes(6);
   nodes.Report(1);
   nodes.Report(2, Detail::kAll, {.has_left = true});
-  EXPECT_EQ(nodes.others.Testify(4 * kSecond, false).absent.size(), 0);
-  const Contacts contacts = nodes.others.Testify(6 * kSecond, false);
+  nodes.others.Listen(4 * kSecond, 0);
+  EXPECT_EQ(nodes.others.Testify(false).absent.size(), 0);
+  nodes.others.Listen(6 * kSecond, 0);
+  const Contacts contacts = nodes.others.Testify(false);
   ASSERT_EQ(contacts.absent.size(), 1);
   EXPECT_THAT(contacts.absent[0].name.ranks.List(), testing::ElementsAre(2, 3));
-  EXPECT_TRUE(nodes.others.HaveDone(1, 6 * kSecond));
+  EXPECT_TRUE(nodes.others.HaveDone(1));
+}
+
+TEST(Bulletins, OnlyStepsAfterANodeIsLateShowThatTheJobWentOnWithoutIt) {
+  ReportingNodes nodes(4);
+  nodes.Report(1);
+  nodes.others.Listen(2 * kSecond, 40);
+  nodes.others.Listen(600 * kSecond, 42);
+  EXPECT_FALSE(nodes.others.Testify(false).absent.at(0).went_on);
+  nodes.others.Listen(601 * kSecond, 43);
+  EXPECT_TRUE(nodes.others.Testify(false).absent.at(0).went_on);
+}
+
+TEST(Bulletins, RanksThatVanishOnTheirWayOutHaveExitedUnlessTheyAreHeardAgain) {
+  for (const bool was_signalled : {false, true}) {
+    ReportingNodes nodes(4);
+    nodes.Train(20);
+    for (const int32_t rank : {2, 3}) {
+      SimulatedRank& leaving = nodes.training.job[rank];
+      leaving.Emit(
+          {.value = SIGTERM, .kind = was_signalled ? EventKind::kSignal : EventKind::kLeft});
+    }
+    nodes.Report(1, Detail::kAll, {.has_left = !was_signalled});
+    for (const int32_t rank : {0, 1}) {
+      nodes.training.job[rank].Enter();
+      nodes.training.job[rank].now_ns += 20 * kSecond;
+    }
+    nodes.others.Listen(20 * kSecond, 20);
+    EXPECT_EQ(Judge(nodes.AsJudged(), Scope::kPresent).end, Teardown::Reason::kDeadlock);
+    nodes.Report(1, Detail::kPulse);
+    EXPECT_FALSE(nodes.AsJudged().Find(2)->exit);
+  }
 }
 
 TEST(Bulletins, DamagedBytesAreRefusedOrJudgedWithoutACrash) {
