@@ -34,6 +34,13 @@ bool ShowsProgress(const OpenPhase& phase) {
   return phase.kind == PhaseKind::kUser || (phase.kind != PhaseKind::kData && phase.flags == 0);
 }
 
+// Whatever status the script then chooses, and though the scheduler may not wait for it.
+bool IsPartOfStop(const Exit& exit, const Digest& rank) {
+  if (rank.stop.cause == Stop::Cause::kNone || exit.out_of_memory) return false;
+  if (rank.stop.signal == 0) return exit.signal == 0 && (exit.status_known || rank.left_ns != 0);
+  return exit.signal == 0 || exit.signal == rank.stop.signal || exit.signal == SIGKILL;
+}
+
 }  // namespace
 
 Digester::Digester(Digest snapshot) : digest_(std::move(snapshot)) {
@@ -61,7 +68,8 @@ void Digester::Apply(const Note& note) {
                  [&](const Role& role) { digest_.role = role.name; },
                  [&](const DeviceInUse& device) { digest_.device = device.name; },
                  [&](const Raised& raised) {
-                   if (!digest_.raised) {
+                   const bool obeys = digest_.stop.step && raised.type == "SystemExit";
+                   if (!digest_.raised && !obeys) {
                      (raised.uncaught ? digest_.raised : digest_.unwinding) = raised;
                    }
                  },
@@ -74,7 +82,12 @@ void Digester::Apply(const Note& note) {
                    if (!digest_.raised && exit.code != 0) digest_.raised = digest_.unwinding;
                    const bool is_clean = exit.code == 0 && exit.signal == 0 && digest_.left_ns != 0;
                    if (is_clean && digest_.recovering_ns != 0) ForgetFailures();
+                   if (!digest_.teardown && IsPartOfStop(exit, digest_)) {
+                     digest_.teardown = {exit.time_ns, Teardown::Reason::kStop,
+                                         digest_.stop.signal};
+                   }
                  },
+                 [&](const Stop& stop) { digest_.stop = stop; },
                  [&](const Teardown& teardown) { TearDown(teardown); },
                  [&](const Sample& sample) { digest_.sample = sample; },
                  [&](const Crash& crash) { digest_.crash = crash; },

@@ -25,6 +25,7 @@ int64_t EndedNs(const Digest& rank) {
 int DeathSignal(const Digest& rank) {
   if (rank.exit && rank.exit->status_known && !rank.teardown) return rank.exit->signal;
   if (rank.fatal_signal != 0 && (rank.exit || rank.teardown)) return rank.fatal_signal;
+  if (rank.stop.signal != 0) return 0;  // it was held back, so it was meant for the whole job
   return rank.teardown && rank.teardown->reason == Reason::kOtherSignal ? rank.teardown->signal : 0;
 }
 
@@ -129,10 +130,12 @@ std::vector<bool> SignalledAfterFailure(const Job& job) {
     if (rank == nullptr || !rank->teardown) continue;
     const Teardown& teardown = *rank->teardown;
     const auto failure = failed_ns_on_host.find(rank->identity.host);
-    followed[rank->identity.rank] = (teardown.reason == Reason::kParentSignal ||
-                                     teardown.reason == Reason::kLauncherSawFailure) &&
-                                    failure != failed_ns_on_host.end() &&
-                                    failure->second < teardown.time_ns;
+    const bool was_held = rank->stop.signal != 0;
+    const bool may_be_the_launchers = was_held || teardown.reason == Reason::kParentSignal ||
+                                      teardown.reason == Reason::kLauncherSawFailure;
+    followed[rank->identity.rank] =
+        may_be_the_launchers && failure != failed_ns_on_host.end() &&
+        failure->second < (was_held ? rank->stop.time_ns : teardown.time_ns);
   }
   return followed;
 }
@@ -178,6 +181,38 @@ Death DeathOf(const Digest& rank) {
   }
   return {"vanished", "ended abruptly, and its exit status could not be read",
           "see the launcher's log and the kernel log on " + host + "."};
+}
+
+constexpr char kAskTheScheduler[] =
+    "the scheduler's log tells whether it was a preemption, a time limit or a cancellation.";
+
+std::optional<Finding> DescribeAgreedStop(const Job& job) {
+  Ranks told;
+  bool has_begun = false;
+  for (const Digest* rank : job.by_rank) {
+    if (rank == nullptr || !rank->stop.step) continue;
+    told.push_back(rank->identity.rank);
+    has_begun |= !IsSurvivor(*rank);
+  }
+  if (!has_begun) return std::nullopt;
+  const Stop& stop = job.Find(told.front())->stop;
+  Finding finding{.kind = "preempted", .critical = true, .step = stop.step};
+  finding.evidence.push_back(absl::StrCat(RankList(told), told.size() == 1 ? " was" : " were",
+                                          " told to stop after step ", *stop.step));
+  if (stop.cause == Stop::Cause::kEviction) {
+    finding.cause = "eviction";
+    finding.summary = "the job was stopped to evict a slow node";
+    finding.advice = "launch it again without the hosts in exclude.txt, in the record's folder.";
+  } else if (stop.cause == Stop::Cause::kRequest) {
+    finding.cause = "request";
+    finding.summary = "the job was stopped by `stepwatch stop`";
+    finding.advice = "launch it again to go on.";
+  } else {
+    finding.cause = "signal";
+    finding.summary = "the job was stopped from outside by " + SignalName(stop.signal);
+    finding.advice = kAskTheScheduler;
+  }
+  return finding;
 }
 
 }  // namespace
@@ -231,6 +266,7 @@ std::vector<Finding> DescribeDeaths(const Job& job, const std::vector<Fate>& fat
 
 std::optional<Finding> DescribePreemption(const Job& job, const std::vector<Fate>& fates,
                                           bool explained) {
+  if (std::optional<Finding> agreed = DescribeAgreedStop(job)) return agreed;
   const bool all_killed = AllKilledFromOutside(job, fates);
   const std::vector<bool> followed = SignalledAfterFailure(job);
   Finding finding{.kind = "preempted", .critical = true, .cause = "signal"};
@@ -242,7 +278,9 @@ std::optional<Finding> DescribePreemption(const Job& job, const std::vector<Fate
     if (rank == nullptr) continue;
     const bool via_launcher =
         rank->teardown && rank->teardown->reason == Reason::kLauncherSignalled;
-    const bool was_stopped = fates[number] == Fate::kStopped && !followed[number];
+    const bool left_on_signal = fates[number] == Fate::kFinished && rank->stop.signal != 0;
+    const bool was_stopped =
+        (fates[number] == Fate::kStopped || left_on_signal) && !followed[number];
     if (!via_launcher && !(was_stopped && (all_killed || (!explained && StopSignal(*rank) != 0)))) {
       continue;
     }
@@ -255,9 +293,7 @@ std::optional<Finding> DescribePreemption(const Job& job, const std::vector<Fate
   finding.summary = "the job was stopped from outside by " + SignalName(signal);
   finding.evidence.push_back(absl::StrCat(reached_launcher ? "the launcher of " : "",
                                           RankList(signalled), " got the signal"));
-  finding.advice = signal == SIGINT ? "that is the signal of Ctrl-C."
-                                    : "the scheduler's log tells whether it was a preemption, a "
-                                      "time limit or a cancellation.";
+  finding.advice = signal == SIGINT ? "that is the signal of Ctrl-C." : kAskTheScheduler;
   return finding;
 }
 

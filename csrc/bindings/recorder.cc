@@ -2,13 +2,18 @@
 
 #include "recorder/recorder.h"
 
+#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <sys/mman.h>
 
+#include <set>
+
 #include "bindings/bindings.h"
 #include "checkpoint/loss_guard.h"
+#include "recorder/held_signals.h"
 #include "recorder/process_hooks.h"
+#include "watch/node.h"
 
 namespace stepwatch {
 namespace {
@@ -165,12 +170,42 @@ void BindCheckpointNotes(py::module_& module) {
       "step"_a, "path"_a, "captured_ns"_a = 0);
 }
 
+void BindStops(py::module_& module) {
+  py::native_enum<Stop::Cause>(module, "StopCause", "enum.IntEnum")
+      .value("NONE", Stop::Cause::kNone)
+      .value("SIGNAL", Stop::Cause::kSignal)
+      .value("REQUEST", Stop::Cause::kRequest)
+      .value("EVICTION", Stop::Cause::kEviction)
+      .finalize();
+  module.def("note_stop", [](Stop::Cause cause, int32_t signal, std::optional<int64_t> step) {
+    Current().Add(Stop{MonotonicNs(), cause, signal, step});
+  });
+  module.def("hold_signals", [](double grace_seconds, pid_t launcher, pid_t monitor) {
+    HoldSignals(Nanoseconds(grace_seconds), launcher, monitor);
+  });
+  module.def("held_signal", HeldSignal);
+  module.def("forget_held_signal", ForgetHeldSignal);
+  module.def("shield_worker", ShieldWorker);
+  module.def("hosts_of_other_nodes", [](Node& node) {
+    Job job;
+    job.by_rank.resize(node.Numbers().size() + node.others().CountRanks() +
+                       std::max<int64_t>(node.CountUnseenRanks(), 0));
+    node.others().AddTo(job);
+    std::set<std::string> hosts;
+    for (const Digest* rank : job.by_rank) {
+      if (rank != nullptr) hosts.insert(rank->identity.host);
+    }
+    return ToList(hosts, ToText);
+  });
+}
+
 }  // namespace
 
 void BindRecorder(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), hot_functions) != 0) throw py::error_already_set();
   BindGroups(module);
   BindCheckpointNotes(module);
+  BindStops(module);
   module.attr("USER_PHASE") = static_cast<int>(PhaseKind::kUser);
   module.attr("DATA_PHASE") = static_cast<int>(PhaseKind::kData);
   module.attr("CHECKPOINT_PHASE") = static_cast<int>(PhaseKind::kCheckpoint);

@@ -182,6 +182,7 @@ struct Digest {
   std::vector<StretchTime> stretches;
   std::vector<TimingLog> timing_logs;
   Partners step_partners;
+  Stop stop;
 
   STEPWATCH_FIELDS(identity, role, device, sites, labels, groups, next_event, lost_events, steps,
                    step_number, steps_ahead, operations, last_site, generation, tick, progress_ns,
@@ -189,7 +190,7 @@ struct Digest {
                    partners, raised, unwinding, crash, fatal_signal, teardown, exit, sample,
                    checkpoints, save_stalls, failed_on_device, recovering_ns, losses, orders,
                    workload, device_model, cpu_delays, totals, stretches, timing_logs,
-                   step_partners)
+                   step_partners, stop)
 };
 
 // The entry with this id in `sites`, `labels` or `groups`, or null.

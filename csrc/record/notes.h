@@ -105,6 +105,7 @@ struct Teardown {
     kDeadlock,
     kHangTimeout,
     kStartupTimeout,
+    kStop,  // it exited in the course of a Stop
   };
   int64_t time_ns = 0;
   Reason reason{};
@@ -183,7 +184,17 @@ struct CpuDelays {
   STEPWATCH_FIELDS(queued_ns, throttled_ns)
 };
 
+// The rank holds a signal back, or its script has been told to stop. Each replaces the one before.
+struct Stop {
+  enum class Cause : uint8_t { kNone, kSignal, kRequest, kEviction };
+  int64_t time_ns = 0;
+  Cause cause{};  // kNone: the job has outlived the signal
+  int32_t signal = 0;
+  std::optional<int64_t> step;  // the agreed one, once the script has been told
+  STEPWATCH_FIELDS(time_ns, cause, signal, step)
+};
+
 using Note = std::variant<Site, Label, Group, Role, DeviceInUse, Raised, Tick, Exit, Teardown,
-                          Sample, Crash, Checkpoints, Workload, DeviceModel, CpuDelays>;
+                          Sample, Crash, Checkpoints, Workload, DeviceModel, CpuDelays, Stop>;
 
 }  // namespace stepwatch

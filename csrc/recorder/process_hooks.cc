@@ -15,12 +15,6 @@ int stack_dump_signal = 0;
 std::atomic_flag dumped;
 struct sigaction previous_actions[NSIG];
 
-struct sigaction ActionFor(int signal) {
-  struct sigaction action{};
-  sigaction(signal, nullptr, &action);
-  return action;
-}
-
 void Record(int signal, const siginfo_t* info) {
   const bool from_parent = signal == SIGTERM && info != nullptr && info->si_pid == getppid();
   hooked_recorder->Append({.value = signal, .tag = from_parent, .kind = EventKind::kSignal});
@@ -35,8 +29,7 @@ void OnSignal(int signal, siginfo_t* info, void* context) {
   const struct sigaction& previous = previous_actions[signal];
   if (previous.sa_handler != SIG_DFL) {
     Record(signal, info);
-    (previous.sa_flags & SA_SIGINFO) != 0 ? previous.sa_sigaction(signal, info, context)
-                                          : previous.sa_handler(signal);
+    CallHandler(previous, signal, info, context);
   } else if (ActionFor(signal).sa_sigaction == OnSignal) {
     // Otherwise a later handler passed the signal on, which it would not do to the default.
     Record(signal, info);
@@ -47,6 +40,21 @@ void OnSignal(int signal, siginfo_t* info, void* context) {
 }
 
 }  // namespace
+
+struct sigaction ActionFor(int signal) {
+  struct sigaction action{};
+  sigaction(signal, nullptr, &action);
+  return action;
+}
+
+bool IsUnhandled(const struct sigaction& action) {
+  return action.sa_handler == SIG_DFL || action.sa_sigaction == OnSignal;
+}
+
+void CallHandler(const struct sigaction& action, int signal, siginfo_t* info, void* context) {
+  (action.sa_flags & SA_SIGINFO) != 0 ? action.sa_sigaction(signal, info, context)
+                                      : action.sa_handler(signal);
+}
 
 void InstallProcessHooks(Recorder* recorder, int dump_signal) {
   hooked_recorder = recorder;
