@@ -24,7 +24,7 @@ def test_sigterm_reaches_the_scripts_handler_and_the_default_folder_is_used(job)
     command = (*STEPWATCH, "run", *ON_LOOPBACK, "--nproc_per_node", "2", LOOP, "none", "9999")
     job.start(*command, EXIT_ON_SIGTERM=1, SLURM_JOB_ID=77).wait_for_output("finished step 3")
     job.processes[0].terminate()
-    assert job.wait() == [1]  # as torchrun's own
+    assert job.wait() == [75]
     assert job.output.count("handled SIGTERM") == 2
     job.record = job.folder / "stepwatch-runs" / "job-77"
     assert gist(job.report) == [("preempted", "signal", [])]
@@ -32,13 +32,13 @@ def test_sigterm_reaches_the_scripts_handler_and_the_default_folder_is_used(job)
 
 def test_a_hang_is_never_a_success_even_if_handlers_exit_with_0(job):
     assert job.run("loop.py", "sleep", options=["--hang-timeout=2"], EXIT_ON_SIGTERM=1).wait() == [
-        1
+        70
     ]
     assert gist(job.report) == [("rank_stalled", "sleep", [1])]
 
 
 def test_a_failed_or_private_init_on_one_rank_does_not_set_its_groups_apart(job):
-    assert job.run("loop.py", "sleep", options=["--hang-timeout=2"], RETRY=1).wait() == [1]
+    assert job.run("loop.py", "sleep", options=["--hang-timeout=2"], RETRY=1).wait() == [70]
     assert gist(job.report) == [("rank_stalled", "sleep", [1])]
 
 
@@ -119,7 +119,7 @@ def test_the_record_outlives_ranks_launcher_and_monitor(job):
 def test_without_ptrace_rights_it_says_what_it_could_not_see(job):
     prefix = ("setpriv", "--bounding-set=-sys_ptrace") if os.geteuid() == 0 else ()
     options = ["--warn-after=1", "--hang-timeout=3"]
-    assert job.run("loop.py", "sleep", options=options, prefix=prefix, HIDDEN=1).wait() == [1]
+    assert job.run("loop.py", "sleep", options=options, prefix=prefix, HIDDEN=1).wait() == [70]
     warning = job.output.partition("POSSIBLE HANG")[2].partition("\nHANG")[0]
     assert f"after loop.py:{line_of('loop.py', 'the recorded call')}" in warning
     assert "not seen: its live stack" in warning

@@ -9,7 +9,7 @@ from jobs import gist
 
 from stepwatch.drills import DRILLS
 
-HUNG = 1
+HUNG = 70
 ONE_OF_EACH_KIND = ["never-joins", "second-group", "extra-collective", "sigkill", "slow-shard"]
 OTHER_DRILLS = [
     *("sigstop", "two-culprits", "torch-timeout", "uneven-inputs", "missing-send", "silent-swap"),

@@ -51,7 +51,7 @@ def train(image, prefix=(), **variables):
     job.start(
         *prefix, image / "venv/bin/stepwatch", *launch, script, "sleep", PYTHONPATH="", **variables
     )
-    assert job.wait() == [1]
+    assert job.wait() == [70]
     assert "HANG at step 5: rank 1" in job.output, job.output
     assert "not seen" not in job.output
     return job

@@ -9,6 +9,7 @@ from stepwatch.live import findings
 from stepwatch.marks import phase, record_loss, set_role, set_step, set_workload, step
 from stepwatch.options import Options
 from stepwatch.report.model import Finding, Report, UnreadableRecord, read
+from stepwatch.stopping import should_stop
 from stepwatch.stragglers import find_stragglers
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "set_role",
     "set_step",
     "set_workload",
+    "should_stop",
     "step",
 ]
 

@@ -5,10 +5,14 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stepwatch import _core
 from stepwatch.storage.location import Location, parse_location
+
+# A monitor leaves the folder that it was started in, where the user's command is meant to run.
+WORKING_FOLDER_VARIABLE = "STEPWATCH_WORKING_FOLDER"
 
 _SECONDS_PER_UNIT = {"ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST_SECONDS = 365 * 86400.0
@@ -47,6 +51,18 @@ def parse_steps(value: int | str) -> int:
     return int(text)
 
 
+def parse_response(value: str) -> str:
+    if value not in ("warn", "evict"):
+        raise ValueError(f"{value!r} is not a response to a straggler; try warn or evict")
+    return value
+
+
+def parse_command(value: str) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(f"{value!r} is not a shell command; try 'cat >> findings.jsonl'")
+    return value
+
+
 def _option(default: object, parse: Callable[[Any], object], metavar: str, text: str) -> Any:
     metadata = {"parse": parse, "metavar": metavar, "help": text}
     return dataclasses.field(default=default, metadata=metadata)
@@ -74,6 +90,18 @@ class Options:
     gc_every: int | None = _option(
         None, parse_steps, "N", "run full garbage collections on all ranks together, every N steps"
     )
+    grace: float = _option(
+        25.0, parse_duration, "T", "how long a signal is held back for a last save (default: 25s)"
+    )
+    on_straggler: str = _option(
+        "warn", parse_response, "warn|evict", "evict: save, stop, and list the host in exclude.txt"
+    )
+    evict_after: float = _option(
+        30.0, parse_duration, "T", "how long a straggler must last to be evicted (default: 30s)"
+    )
+    on_finding: str | None = _option(
+        None, parse_command, "COMMAND", "a shell command that gets each finding as JSON on stdin"
+    )
 
     @classmethod
     def resolve(cls, given: Mapping[str, object]) -> "Options":
@@ -97,7 +125,10 @@ class Options:
         """The variables from which `resolve` gives these options back."""
         values = {name: value for name, value in vars(self).items() if value is not None}
         values["straggler_threshold"] = f"{100 * self.straggler_threshold}%"
-        return {_variable(name): str(value) for name, value in values.items()}
+        variables = {_variable(name): str(value) for name, value in values.items()}
+        if self.on_finding is not None:
+            variables[WORKING_FOLDER_VARIABLE] = str(Path.cwd())
+        return variables
 
 
 def _variable(name: str) -> str:

@@ -1,12 +1,14 @@
 """Starts and ends the recording in a training process."""
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
 import faulthandler
 import multiprocessing
 import os
 import signal
+import threading
 
 import torch
 
@@ -25,6 +27,7 @@ _options: Options | None = None
 _attempted = False
 _place: Place | None = None
 _monitor: client.Connection | None = None
+_talking = threading.Lock()  # to the monitor
 
 
 def arm(options: Options) -> None:
@@ -48,6 +51,31 @@ def arm(options: Options) -> None:
         _attach(place)
 
 
+def options() -> Options:
+    """Also where nothing is recorded."""
+    try:
+        return _options or Options.resolve({})
+    except ValueError as error:
+        say(f"stopping goes by the default options: {error}")
+        return Options()
+
+
+def monitor_pid() -> int:
+    """0 without one."""
+    return _monitor.pid if _monitor is not None and marks.state.recording else 0
+
+
+def tell_monitor(**news: object) -> None:
+    """Never waits."""
+
+    def tell(monitor: client.Connection) -> None:
+        with _talking, contextlib.suppress(OSError, RuntimeError):
+            monitor.ask("act", (), **news)
+
+    if monitor_pid():
+        threading.Thread(target=tell, args=[_monitor], daemon=True).start()
+
+
 def _attach_at_first_step() -> None:
     place = launch.place_from_environment()
     if multiprocessing.parent_process() is None or launch.is_surely_a_rank():
@@ -68,7 +96,8 @@ def _attach(place: Place, meeting: Meeting | None = None) -> Place | None:
             say(f"rank {place.rank} is NOT RECORDING, and training goes on: {error}")
             client.decline(place)
     if _place is not None and _monitor is not None:
-        _monitor.meet_at(meeting or Meeting.from_environment())
+        with _talking:
+            _monitor.meet_at(meeting or Meeting.from_environment())
     return _place
 
 
@@ -102,7 +131,8 @@ def _finish(monitor: client.Connection) -> None:
         exceptions.record_last()
         _core.leave()
         _core.stop_polling()
-        monitor.wait_for_flush()
+        with _talking:
+            monitor.wait_for_flush()
 
 
 def _forget_in_child() -> None:

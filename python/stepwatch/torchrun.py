@@ -7,22 +7,35 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.agent.server.api import WorkerState
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.api import (
+    SignalException,
+    _terminate_process_handler,
+)
 from torch.distributed.launcher import api as launcher_api
 
-from stepwatch import hooks, rank
+from stepwatch import _core, exit_codes, hooks, rank
 from stepwatch.attempts import Agreement
 from stepwatch.launch import Launch, Meeting
 from stepwatch.messages import say
 from stepwatch.monitor import channel, client
 from stepwatch.options import Options
+from stepwatch.stops.relay import LauncherEnd
+from stepwatch.stops.request import HELD_SIGNALS
 
 _MONITOR_EXIT_SECONDS = 60  # it sees the other nodes out, and then flushes
+_LOOK_SECONDS = 0.05
+
+
+class _Over(Exception):
+    """Takes torchrun out of its loop, with no restart, and no wait for the other agents."""
 
 
 class _Attempt:
@@ -33,6 +46,7 @@ class _Attempt:
         self._monitor = client.start(channel.listen(name), options, launch, has_launcher=True)
         self._connection: client.Connection | None = client.Connection(name)
         os.environ[client.ADDRESS_VARIABLE] = name
+        self.relay = LauncherEnd(options.grace)
         self._pids: dict[int, int] = {}
         self._wait_statuses: dict[int, int] = {}
         self._stopped = False
@@ -60,6 +74,39 @@ class _Attempt:
             self._lose_monitor(f"it exited with status {self._monitor.returncode}")
         return any(self._wait_statuses.values())
 
+    def was_ended(self) -> bool:
+        """Whether the monitor has ended the workers."""
+        return bool(self._ask("act").get("has_ended"))
+
+    def see_out(self, have_returned: Callable[[], bool]) -> None:
+        """Lets workers that are stopping in order do so. Returns only if the stop is called off.
+
+        `have_returned` is for workers that are functions, and wait for torchrun before they exit.
+        """
+        relay = self.relay
+        while request := relay.request:
+            has_failed, have_exited = self.has_failed(), self._have_exited()
+            relay.poll()  # after the exits, so that what a worker said before its exit is known
+            if have_exited or (not has_failed and have_returned()):
+                self._stopped = True
+                raise _Over
+            if set(self._wait_statuses.values()) - {0, (relay.told or request).exit_code << 8}:
+                if not relay.told and not relay.signal:
+                    raise _Over
+                relay.start_grace()
+            if relay.is_overdue():
+                say(f"the job has not stopped for {request} within --grace, so it is ended")
+                if relay.signal:
+                    _terminate_process_handler(relay.signal, None)
+                raise _Over
+            time.sleep(_LOOK_SECONDS)
+
+    def end_relay(self) -> None:
+        """A signal that came just now is not lost."""
+        self.relay.close()
+        if self.relay.signal:
+            _terminate_process_handler(self.relay.signal, None)
+
     def stop(self, signal_number: int, will_restart: bool) -> None:
         """Returns once the evidence is durable. `signal_number` is 0 unless we got one."""
         if not self._stopped:
@@ -68,14 +115,32 @@ class _Attempt:
             exits = list(self._wait_statuses.items())
             self._ask("stop", signal=signal_number, will_restart=will_restart, exits=exits)
 
-    def finish(self) -> bool:
-        """Waits for the last flush. Returns whether the monitor ended the job."""
+    def finish(self, status: int) -> int:
+        """Waits for the last flush. Returns the exit code, given torchrun's own."""
+        self.relay.close()
         reply = self._ask("finish", exits=list(self._wait_statuses.items()))
         try:
             self._monitor.wait(_MONITOR_EXIT_SECONDS if reply else 0)
         except subprocess.TimeoutExpired:
             self._monitor.kill()
-        return bool(reply.get("ended_for"))
+        request, ended_for = self.relay.request, reply.get("ended_for")
+        has_failed = status != exit_codes.FINISHED or ended_for or any(self._wait_statuses.values())
+        # A job may have come to its end before a request reached it. After a signal, a status of 0
+        # may be a handler's.
+        if request is not None and (self.relay.told or request.signal or has_failed):
+            return request.exit_code
+        if status == exit_codes.PREEMPTED:
+            return status
+        if ended_for and ended_for != _core.Reason.LAUNCHER_SAW_FAILURE.name:
+            return exit_codes.HUNG
+        if not has_failed:
+            return exit_codes.FINISHED
+        return exit_codes.PREEMPTED if reply.get("was_preempted") else exit_codes.FAILED
+
+    def _have_exited(self) -> bool:
+        # torchrun may have reaped one before we could peek.
+        unseen = self._pids.keys() - self._wait_statuses.keys()
+        return not any(Path(f"/proc/{self._pids[number]}").exists() for number in unseen)
 
     def _ask(self, request: str, **fields: Any) -> channel.Message:
         if self._connection is not None:
@@ -101,9 +166,9 @@ class _Attempts:
         self.current = _Attempt(self._options, dataclasses.replace(launch, key=token))
         return self.current
 
-    def finish(self) -> bool:
+    def finish(self, status: int = exit_codes.FAILED) -> int:
         attempt, self.current = self.current, None
-        return attempt is not None and attempt.finish()
+        return status if attempt is None else attempt.finish(status)
 
 
 def _watched_agent(attempts: _Attempts) -> type:
@@ -119,6 +184,7 @@ def _watched_agent(attempts: _Attempts) -> type:
         def _start_workers(self, worker_group: Any) -> dict[int, Any]:
             attempt = attempts.begin(worker_group, agreement.token)
             pids: dict[int, Any] = super()._start_workers(worker_group)
+            attempt.relay.hold_signals(_terminate_process_handler)
             workers = worker_group.workers
             attempt.expect(
                 {w.global_rank: pids[w.local_rank] for w in workers},
@@ -128,13 +194,31 @@ def _watched_agent(attempts: _Attempts) -> type:
             return pids
 
         def _monitor_workers(self, worker_group: Any) -> Any:
-            # On a failure torchrun ends the other workers inside this very call.
-            if attempts.current is not None and attempts.current.has_failed():
-                attempts.current.stop(0, will_restart=self._remaining_restarts > 0)
-            return super()._monitor_workers(worker_group)
+            attempt, look = attempts.current, super()._monitor_workers
+            assert attempt is not None
+            has_failed = attempt.has_failed()
+            attempt.relay.poll()
+            are_functions = callable(worker_group.spec.entrypoint)
+            attempt.see_out(
+                lambda: are_functions and look(worker_group).state != WorkerState.HEALTHY
+            )
+            # On a failure torchrun ends the other workers inside its very look at them.
+            if has_failed:
+                attempt.stop(0, will_restart=self._remaining_restarts > 0)
+            result = look(worker_group)
+            if result.state == WorkerState.HEALTHY:
+                return result
+            attempt.end_relay()
+            # SIGTERM handlers that exit with 0 must not make a hang look like success.
+            if result.state == WorkerState.SUCCEEDED and attempt.was_ended():
+                if self._remaining_restarts == 0:
+                    raise _Over
+                return RunResult(WorkerState.FAILED)
+            return result
 
         def _restart_workers(self, worker_group: Any) -> None:
             if attempts.current is not None:  # as when another node wants to join
+                attempts.current.end_relay()
                 attempts.current.stop(0, will_restart=True)
             super()._restart_workers(worker_group)
 
@@ -149,25 +233,28 @@ def _watched_agent(attempts: _Attempts) -> type:
 
 
 def run(options: Options, arguments: Any) -> int:
-    """Returns torchrun's own exit status."""
+    """Returns one of `exit_codes`."""
     os.environ.update(options.as_environment())
     os.environ.pop(rank.OWNER_VARIABLE, None)
     if arguments.run_path and arguments.start_method == "fork":
         rank.arm(options)  # forked workers do not import torch again
     attempts = _Attempts(options)
     launcher_api.LocalElasticAgent = _watched_agent(attempts)
-    status = 0
+    status = exit_codes.FINISHED
     try:
         torchrun.record(torchrun.run)(arguments)
+    except _Over:
+        pass
+    except SignalException as error:
+        say(f"the launcher got {error.sigval.name}")
+        status = exit_codes.PREEMPTED
     except Exception:
         # Printed here, so that the verdict comes after it.
         sys.excepthook(*sys.exc_info())
-        status = 1
+        status = exit_codes.FAILED
     finally:
         # torchrun's handlers are still in place, and a second signal must not cost the flush.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        for number in (*HELD_SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_IGN)
-        # SIGTERM handlers that exit with 0 must not make a hang look like success.
-        if attempts.finish():
-            status = 1
+        status = attempts.finish(status)
     return status

@@ -4,6 +4,7 @@ import atexit
 import functools
 import itertools
 import json
+import math
 import secrets
 import threading
 import time
@@ -33,6 +34,7 @@ class Peers:
         self.global_ranks = global_ranks
         self.size = len(self.global_ranks)
         self._token = secrets.randbits(62)
+        self._welcome = f"welcome/{self._token}"
         self._is_welcome = self.rank == 0
         self._rounds = itertools.count()
         if self.size == 1:
@@ -71,11 +73,17 @@ class Peers:
     def token(self, patience: float) -> int:
         """Equal on all ranks, and new with each start of the job."""
         if not self._is_welcome:
-            self._await(f"welcome/{self._token}", 0, patience, None)
-            self._token = int(self._store.get(f"welcome/{self._token}"))
+            self._await(self._welcome, 0, patience, None)
+            self._token = int(self._store.get(self._welcome))
             self._store.set(f"{self._token}/came/{self.rank}", "")
             self._is_welcome = True
         return self._token
+
+    def fresh_store(self, name: str) -> Any:
+        """A part of the store with no old keys, or None as yet. For any thread; it never waits."""
+        if not self._is_welcome and not self._store.check([self._welcome]):
+            return None
+        return dist.PrefixStore(f"{self.token(math.inf)}/{name}", self._store)
 
     def new_token(self, patience: float) -> int:
         return self.token(patience) + next(self._rounds)

@@ -4,14 +4,14 @@ import argparse
 import importlib
 import sys
 
+from stepwatch.exit_codes import CANNOT_RUN as CANNOT_RUN
 from stepwatch.importing import without_collections
 from stepwatch.messages import say
-
-CANNOT_RUN = 2
 
 _SUBCOMMANDS = {
     "run": "launch a job through torchrun, and watch it",
     "report": "print the verdict on a finished or running job",
+    "stop": "have a running job save at an agreed step, and end",
     "drill": "plant faults in small real jobs, and score the verdicts",
     "setup": "build the adapter for the installed torch, ahead of time",
 }

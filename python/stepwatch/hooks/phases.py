@@ -9,7 +9,7 @@ from torch.utils.data import dataloader
 
 from stepwatch import _core
 from stepwatch.hooks import wrap
-from stepwatch.hooks.imports import when_imported
+from stepwatch.late_imports import when_imported
 from stepwatch.marks import LOADING, SAVING, Phase
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterable
 
@@ -10,9 +11,12 @@ from stepwatch import _core
 
 _GRACE_SECONDS = 2.0
 
+has_begun = threading.Event()
+
 
 def end_processes(node: _core.Node) -> None:
     """Give SIGTERM handlers a moment; a rank that is frozen or stuck in C never runs its own."""
+    has_begun.set()
     node.poll()
     ranks = node.running().values()
     # Listed first, since they lose their parent when it ends.
