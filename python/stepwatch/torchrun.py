@@ -131,8 +131,9 @@ class _Attempt:
             return request.exit_code
         if status == exit_codes.PREEMPTED:
             return status
-        if ended_for and ended_for != _core.Reason.LAUNCHER_SAW_FAILURE.name:
-            return exit_codes.HUNG
+        if ended_for:
+            has_hung = ended_for != _core.Reason.LAUNCHER_SAW_FAILURE.name
+            return exit_codes.HUNG if has_hung else exit_codes.FAILED
         if not has_failed:
             return exit_codes.FINISHED
         return exit_codes.PREEMPTED if reply.get("was_preempted") else exit_codes.FAILED

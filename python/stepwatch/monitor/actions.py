@@ -73,8 +73,9 @@ class Actions:
     def outcome(self) -> Message:
         """Goes to the launcher, with the reply to `finish`."""
         # A signal may have reached every rank, or another node's launcher, and not this one.
-        kinds = {finding.kind for finding in (*self._findings(), *self._board.posted)}
-        return {"was_preempted": "preempted" in kinds and "rank_died" not in kinds}
+        is_judge = self._node.ranks()[:1] == [0]
+        kinds = {finding.kind for finding in (self._findings() if is_judge else self._board.posted)}
+        return {"was_preempted": "preempted" in kinds and not kinds & {"rank_died", "node_lost"}}
 
     def close(self) -> None:
         """Called last."""
