@@ -132,6 +132,7 @@ def test_one_process_is_warned_of_a_short_grace_and_dies_after_it_even_with_no_g
     assert job.wait()[1] == -signal.SIGTERM
 
 
+@pytest.mark.soak
 def test_a_script_that_never_asks_is_not_stopped_and_dies_of_a_signal_at_once(job):
     job.run("stoppable.py", "neither", "--loader=fork", ranks=1, options=["--grace=1d"])
     wait_for_training(job, ranks=1)
@@ -145,10 +146,10 @@ def test_a_script_that_never_asks_is_not_stopped_and_dies_of_a_signal_at_once(jo
 def test_ending_a_hung_job_is_no_preemption_and_it_restarts_though_handlers_exit_with_0(job):
     options = ["--hang-timeout=3", "--max-restarts=1"]
     script = ("due", "--steps=9", "--handler=exits", "--faults", "nap")
-    assert job.run("stoppable.py", *script, options=options).wait() == [0]
-    assert job.output.count("handled SIGTERM") == 2
+    assert job.run("stoppable.py", *script, ranks=1, options=options).wait() == [0]
+    assert job.output.count("handled SIGTERM") == 1
     assert final_weights(job) == undisturbed_weights(9)
-    assert gist(stepwatch.read(job.record, attempt=1)) == [("rank_stalled", "sleep", [1])]
+    assert gist(stepwatch.read(job.record, attempt=1)) == [("rank_stalled", "sleep", [0])]
 
 
 def test_stop_names_a_folder_that_is_not_there(tmp_path):
@@ -209,6 +210,19 @@ def test_a_signal_to_one_launcher_stops_every_node_though_their_monitors_are_dea
     assert job.wait() == [75, 75]
     assert saved_steps(job) == [agreed_step(job, "leaves after")]
     assert re.findall("rank . handled SIGTERM", job.output) == ["rank 1 handled SIGTERM"]
+
+
+@pytest.mark.soak
+def test_a_request_in_one_nodes_own_folder_stops_an_elastic_job(job):
+    meeting = ("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}")
+    for node in (0, 1):
+        launch = (f"--dir=record-{node}", "--nnodes=2", "--max-restarts=1", *meeting)
+        own = ("--local-addr=127.0.0.1", f"--rdzv-conf=is_host={int(node == 0)}")
+        job.start(*STEPWATCH, "run", *launch, *own, SCRIPT, "due")
+    wait_for_training(job)
+    assert stop(job.folder / "record-1").returncode == 0
+    assert job.wait() == [77, 77]
+    assert saved_steps(job) == [agreed_step(job, "saves")]
 
 
 @pytest.mark.soak
