@@ -1,11 +1,13 @@
 // The checkpoint engine. Tensors cross as addresses and shapes, so it needs none of torch's
 // headers.
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 
 #include "bindings/bindings.h"
 #include "checkpoint/load.h"
@@ -76,14 +78,16 @@ Streams ToStreams(const py::dict& handles) {
 
 Destination ToDestination(const std::filesystem::path& folder, bool is_root, uint64_t token,
                           int64_t serial, int64_t step, int32_t rank, int32_t world_size,
-                          int64_t keep, int64_t keep_every,
-                          const std::vector<std::string>& damaged) {
+                          int64_t keep, int64_t keep_every, const std::vector<std::string>& damaged,
+                          bool is_spool) {
   Destination to{folder, folder, token,      serial,
                  step,   rank,   world_size, {keep, keep_every, damaged}};
   if (is_root) {
     to.staging /= Folder{serial, step, Folder::State::kPartial}.Name();
     to.folder /= Folder{serial, step}.Name();
   }
+  to.is_spool = is_spool;
+  if (is_spool) to.staging = to.folder;
   return to;
 }
 
@@ -121,7 +125,7 @@ void BindSaving(py::module_& module) {
   py::class_<Destination>(module, "Destination")
       .def(py::init(&ToDestination), "folder"_a, "is_root"_a, "token"_a, "serial"_a, "step"_a,
            "rank"_a, "world_size"_a, "keep"_a = 0, "keep_every"_a = 0,
-           "damaged"_a = std::vector<std::string>())
+           "damaged"_a = std::vector<std::string>(), "is_spool"_a = false)
       .def_readonly("folder", &Destination::folder)
       .def_readonly("step", &Destination::step)
       .def_readonly("captured_ns", &Destination::captured_ns)
@@ -209,8 +213,13 @@ void BindLoading(py::module_& module) {
     }
   });
   module.def("is_stock_checkpoint", Reader::IsStock);
+  module.def("is_stock_metadata", Reader::IsStockMetadata);
   py::class_<Reader>(module, "Reader")
       .def(py::init<std::filesystem::path>(), WithoutGil())
+      .def(py::init([](std::string_view metadata, decltype(RemoteFiles::size) size,
+                       decltype(RemoteFiles::read) read) {
+        return std::make_unique<Reader>(metadata, RemoteFiles{std::move(size), std::move(read)});
+      }))
       .def_property_readonly("step", [](const Reader& reader) { return reader.manifest().step; })
       .def_property_readonly("world_size",
                              [](const Reader& reader) { return reader.manifest().world_size; })
@@ -230,12 +239,65 @@ void BindLoading(py::module_& module) {
       });
 }
 
+std::vector<std::string> ObsoleteNames(const std::vector<std::string>& committed,
+                                       const std::vector<std::string>& others, int64_t serial,
+                                       int64_t keep, int64_t keep_every,
+                                       const std::vector<std::string>& damaged) {
+  // Ranks may be any number of saves ahead of their uploads.
+  Inventory root{.last_begun = std::numeric_limits<int64_t>::max()};
+  for (const std::string& name : committed) {
+    if (const std::optional<Folder> folder = ParseFolder(name)) root.folders.push_back(*folder);
+  }
+  for (const std::string& name : others) {
+    if (const std::optional<Pin> pin = ParsePin(name)) root.pins.push_back(*pin);
+    if (const std::optional<Folder> folder = ParseFolder(name)) {
+      root.folders.push_back({folder->serial, folder->step, Folder::State::kPartial});
+    }
+  }
+  const Obsolete obsolete = FindObsolete(std::move(root), serial, {keep, keep_every, damaged});
+  std::vector<std::string> names;
+  names.reserve(obsolete.folders.size() + obsolete.pins.size());
+  for (const Folder& folder : obsolete.folders)
+    names.push_back(Folder{folder.serial, folder.step}.Name());
+  for (const Pin pin : obsolete.pins) names.push_back(pin.Name());
+  return names;
+}
+
+// For checkpoints at a URL, whose files Python moves. Names, formats and retention stay here.
+void BindRemote(py::module_& module) {
+  module.attr("METADATA_FOOTER_BYTES") = kFooterBytes;
+  module.def("ends_in_our_footer", EndsInFooter);
+  module.def("checkpoint_file_name", FileName);
+  module.def("checkpoint_file_token", TokenOf);
+  module.def("checkpoint_serial_and_step", [](const std::string& name) {
+    const std::optional<Folder> folder = ParseFolder(name);
+    const bool is_plain = folder && folder->state == Folder::State::kCommitted;
+    return is_plain ? std::optional(std::pair(folder->serial, folder->step)) : std::nullopt;
+  });
+  module.def("pinned_serial", [](const std::string& name) {
+    const std::optional<Pin> pin = ParsePin(name);
+    return pin ? std::optional(pin->serial) : std::nullopt;
+  });
+  module.def("obsolete_checkpoints", ObsoleteNames);
+  module.def("merge_manifests", [](const std::vector<std::string>& sealed) {
+    std::vector<Manifest> by_rank;
+    by_rank.reserve(sealed.size());
+    for (const std::string& file : sealed) {
+      const std::string name = "the manifest of rank " + std::to_string(by_rank.size());
+      by_rank.push_back(Unseal(file, name, /*is_merged=*/false));
+    }
+    if (by_rank.empty()) throw std::invalid_argument("no manifest");
+    return py::bytes(MetadataOf(std::move(by_rank)));
+  });
+}
+
 }  // namespace
 
 void BindCheckpoints(py::module_& module) {
   BindErrors(module);
   BindSaving(module);
   BindLoading(module);
+  BindRemote(module);
 }
 
 }  // namespace stepwatch

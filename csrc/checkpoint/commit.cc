@@ -48,6 +48,13 @@ void MakeDurableFolder(const fs::path& folder) {
 
 }  // namespace
 
+std::string MetadataOf(std::vector<Manifest> by_rank) {
+  const Manifest merged = Merge(std::move(by_rank));
+  std::string metadata = DcpMetadata(merged);
+  Seal(merged, metadata);
+  return metadata;
+}
+
 fs::path Committer::Staged(int32_t rank, const char* extension) const {
   return to_.staging / FileName(to_.token, rank, extension);
 }
@@ -88,7 +95,14 @@ void Committer::Finish(std::vector<Entry> entries, int64_t file_bytes, Progress&
     LossGuard::OfProcess().Settle(to_.folder.parent_path(), to_.serial, progress);
   }
   Manifest own{to_.token, to_.step, to_.world_size, {file_bytes}, std::move(entries)};
-  to_.rank == 0 ? Lead(std::move(own), progress) : Follow(own, progress);
+  if (to_.is_spool) {
+    progress.Sleep(0);  // throws if the save has been called off
+    PublishManifest(own);
+  } else if (to_.rank == 0) {
+    Lead(std::move(own), progress);
+  } else {
+    Follow(own, progress);
+  }
 }
 
 void Committer::Lead(Manifest own, Progress& progress) {
@@ -114,9 +128,7 @@ void Committer::Lead(Manifest own, Progress& progress) {
     const fs::path data = Staged(rank, "distcp");
     if (!fs::exists(data)) throw Error(data.string() + " was deleted while it was being saved");
   }
-  const Manifest merged = Merge(std::move(manifests));
-  std::string metadata = DcpMetadata(merged);
-  Seal(merged, metadata);
+  const std::string metadata = MetadataOf(std::move(manifests));
 
   const bool in_place = to_.staging == to_.folder;
   if (in_place) SyncDirectory(to_.folder);  // the data's names, before anything refers to them
@@ -132,7 +144,7 @@ void Committer::Lead(Manifest own, Progress& progress) {
 }
 
 std::string Committer::Tidy() const {
-  if (to_.rank != 0) return "";
+  if (to_.rank != 0 || to_.is_spool) return "";
   const bool in_place = to_.staging == to_.folder;
   // Before the others may begin their next save into this folder.
   std::string problem = in_place ? RemoveOtherSaves(to_.folder, to_.token) : "";
@@ -144,10 +156,14 @@ std::string Committer::Tidy() const {
   return in_place ? problem : problem + Prune(to_.folder.parent_path(), to_.serial, to_.retention);
 }
 
-void Committer::Follow(const Manifest& own, Progress& progress) {
+void Committer::PublishManifest(const Manifest& own) const {
   std::string sealed;
   Seal(own, sealed);
   Publish(sealed, Staged(to_.rank, "draft"), Staged(to_.rank, "manifest"));
+}
+
+void Committer::Follow(const Manifest& own, Progress& progress) {
+  PublishManifest(own);
   may_be_committed_ = true;
   const auto is_committed = [&] {
     return fs::exists(to_.folder / DataName(to_.token, to_.rank)) &&
@@ -169,7 +185,9 @@ void Committer::Abandon(const std::string& reason) const noexcept try {
   for (const char* extension : {"distcp", "draft", "manifest"}) {
     fs::remove(Staged(to_.rank, extension), ignored);
   }
-  if (to_.world_size == 1) {
+  if (to_.is_spool) {
+    fs::remove(to_.staging, ignored);
+  } else if (to_.world_size == 1) {
     if (to_.staging == to_.folder) return;
     fs::remove(to_.staging / kMetadataName, ignored);
     fs::remove(to_.staging, ignored);

@@ -24,7 +24,13 @@ struct Destination {
   int32_t world_size = 1;
   Retention retention;
   int64_t captured_ns = MonotonicNs();
+  // The folder is this rank's alone, and the save ends with its manifest. Another process uploads
+  // both files, and commits them.
+  bool is_spool = false;
 };
+
+// The contents of `.metadata`, from every rank's manifest, in order.
+std::string MetadataOf(std::vector<Manifest> by_rank);
 
 class Committer {
  public:
@@ -42,6 +48,7 @@ class Committer {
  private:
   std::filesystem::path Staged(int32_t rank, const char* extension) const;
   void Lead(Manifest own, Progress& progress);
+  void PublishManifest(const Manifest& own) const;
   void Follow(const Manifest& own, Progress& progress);
   // False if the other ranks' bytes stopped before `condition` held.
   bool AwaitOthers(Progress& progress, auto condition) const;

@@ -103,12 +103,16 @@ void InputFile::Read(char* to, int64_t bytes, int64_t offset) const {
 }
 
 void CheckSize(const fs::path& path, int64_t bytes) {
-  const std::string name = path.filename();
-  if (!fs::exists(path)) throw Damaged(name + " is missing");
-  const auto found = static_cast<int64_t>(fs::file_size(path));
-  if (found == bytes) return;
-  throw Damaged(absl::StrCat(name, found < bytes ? " is cut short" : " has grown", ": it has ",
-                             found, " bytes, not ", bytes));
+  std::optional<int64_t> found;
+  if (fs::exists(path)) found = static_cast<int64_t>(fs::file_size(path));
+  CheckSize(path.filename(), found, bytes);
+}
+
+void CheckSize(const std::string& name, std::optional<int64_t> found, int64_t bytes) {
+  if (!found) throw Damaged(name + " is missing");
+  if (*found == bytes) return;
+  throw Damaged(absl::StrCat(name, *found < bytes ? " is cut short" : " has grown", ": it has ",
+                             *found, " bytes, not ", bytes));
 }
 
 std::string ReadWhole(const fs::path& path) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -40,7 +41,9 @@ class InputFile {
   File direct_;
 };
 
+// These throw Damaged. `found` is empty for a file that is missing.
 void CheckSize(const std::filesystem::path& path, int64_t bytes);
+void CheckSize(const std::string& name, std::optional<int64_t> found, int64_t bytes);
 std::string ReadWhole(const std::filesystem::path& path);
 // `path` appears whole or not at all. The caller syncs the folder.
 void Publish(std::string_view bytes, const std::filesystem::path& draft,

@@ -20,28 +20,13 @@ using State = Folder::State;
 // Ranks may see one NaN a step apart, and so pin up to three saves for it.
 constexpr int kNanPinsKept = 3;
 
-std::optional<Pin> ParsePin(const std::string& name) {
-  Pin pin;
-  if (std::sscanf(name.c_str(), ".%*[^.].%18" SCNd64, &pin.serial) != 1) return std::nullopt;
-  using enum Pin::Kind;
-  for (const Pin::Kind kind : {kNan, kNanFromStart, kUnseenLosses}) {
-    pin.kind = kind;
-    if (pin.Name() == name) return pin;
-  }
-  return std::nullopt;
-}
-
-// The serials that stay pinned after the commit of save `serial`. Other pins are
-// removed, so that NaNs that come and go cannot fill the disk.
-std::vector<int64_t> RenewPins(const fs::path& root, int64_t serial) {
-  std::vector<Pin> pins;
-  for (const fs::directory_entry& entry : fs::directory_iterator(root)) {
-    if (const std::optional<Pin> pin = ParsePin(entry.path().filename())) pins.push_back(*pin);
-  }
+// The serials that stay pinned. Other pins go to `spent`, so that NaNs that come and go cannot fill
+// the disk.
+std::vector<int64_t> RenewPins(std::vector<Pin> pins, int64_t last_begun, std::vector<Pin>& spent) {
   std::ranges::sort(pins, std::greater(), &Pin::serial);
-  // Another rank may have begun the next save. Any later pin is of checkpoints that are gone.
+  // Any later pin is of checkpoints that are gone.
   const auto current =
-      std::ranges::find_if(pins, [&](Pin pin) { return pin.serial <= serial + 1; });
+      std::ranges::find_if(pins, [&](Pin pin) { return pin.serial <= last_begun; });
   std::vector<Pin> kept;
   std::optional<Pin> first_bad_start;  // since the latest NaN; later starts only resumed from it
   int nans = 0;
@@ -57,25 +42,14 @@ std::vector<int64_t> RenewPins(const fs::path& root, int64_t serial) {
   for (const Pin pin : pins) {
     const bool holds = std::ranges::count(kept, pin) > 0;
     if (holds) serials.push_back(pin.serial);
-    if (!holds || pin.kind == Pin::Kind::kUnseenLosses) {
-      std::error_code ignored;  // it holds nothing back any more
-      fs::remove(root / pin.Name(), ignored);
-    }
+    if (!holds || pin.kind == Pin::Kind::kUnseenLosses) spent.push_back(pin);
   }
   return serials;
 }
 
-std::optional<uint64_t> TokenOf(const fs::path& file) {
-  const std::string name = file.filename();
-  int32_t rank = 0;
-  uint64_t token = 0;
-  if (std::sscanf(name.c_str(), "__%9" SCNd32 "_%16" SCNx64, &rank, &token) != 2) {
-    return std::nullopt;
-  }
-  for (const char* extension : {"distcp", "manifest", "draft", "failed"}) {
-    if (name == FileName(token, rank, extension)) return token;
-  }
-  return std::nullopt;
+void SortLatestFirst(std::vector<Folder>& folders) {
+  std::ranges::sort(folders, std::greater(),
+                    [](const Folder& folder) { return std::pair(folder.serial, folder.step); });
 }
 
 bool HoldsCheckpointFiles(const fs::path& folder) {
@@ -130,8 +104,7 @@ std::vector<Folder> ListAll(const fs::path& root) {
       folders.push_back(*folder);
     }
   }
-  std::ranges::sort(folders, std::greater(),
-                    [](const Folder& folder) { return std::pair(folder.serial, folder.step); });
+  SortLatestFirst(folders);
   return folders;
 }
 
@@ -139,6 +112,19 @@ std::vector<Folder> ListAll(const fs::path& root) {
 
 std::string FileName(uint64_t token, int32_t rank, const char* extension) {
   return absl::StrFormat("__%d_%016x.%s", rank, token, extension);
+}
+
+std::optional<uint64_t> TokenOf(const fs::path& file) {
+  const std::string name = file.filename();
+  int32_t rank = 0;
+  uint64_t token = 0;
+  if (std::sscanf(name.c_str(), "__%9" SCNd32 "_%16" SCNx64, &rank, &token) != 2) {
+    return std::nullopt;
+  }
+  for (const char* extension : {"distcp", "manifest", "draft", "failed"}) {
+    if (name == FileName(token, rank, extension)) return token;
+  }
+  return std::nullopt;
 }
 
 std::string Folder::Name() const {
@@ -166,6 +152,17 @@ std::string Pin::Name() const {
   return absl::StrFormat(".%s.%d", kWords[static_cast<int>(kind)], serial);
 }
 
+std::optional<Pin> ParsePin(const std::string& name) {
+  Pin pin;
+  if (std::sscanf(name.c_str(), ".%*[^.].%18" SCNd64, &pin.serial) != 1) return std::nullopt;
+  using enum Pin::Kind;
+  for (const Pin::Kind kind : {kNan, kNanFromStart, kUnseenLosses}) {
+    pin.kind = kind;
+    if (pin.Name() == name) return pin;
+  }
+  return std::nullopt;
+}
+
 std::vector<Folder> ListFolders(const fs::path& root) {
   std::vector<Folder> folders = ListAll(root);
   std::erase_if(folders, [&](const Folder& folder) {
@@ -179,15 +176,15 @@ int64_t LastSerial(const fs::path& root) {
   return folders.empty() ? 0 : folders.front().serial;
 }
 
-std::string Prune(const fs::path& root, int64_t serial, const Retention& retention) try {
-  std::string problem;
+Obsolete FindObsolete(Inventory root, int64_t serial, const Retention& retention) {
+  Obsolete obsolete;
   int64_t kept = 0;
-  std::vector<int64_t> pins = RenewPins(root, serial);
-  for (const Folder& folder : ListAll(root)) {
-    const fs::path path = root / folder.Name();
-    if (folder.serial > serial || fs::is_symlink(path)) continue;
+  std::vector<int64_t> pins = RenewPins(std::move(root.pins), root.last_begun, obsolete.pins);
+  SortLatestFirst(root.folders);
+  for (const Folder& folder : root.folders) {
+    if (folder.serial > serial) continue;
     if (folder.state == State::kCommitted) {
-      if (retention.keep == 0 || !WasCommittedByUs(path)) continue;
+      if (retention.keep == 0) continue;
       const bool is_whole = std::ranges::count(retention.damaged, folder.Name()) == 0;
       const auto holds_it = [&](int64_t pinned) { return pinned >= folder.serial; };
       const bool is_pinned = is_whole && std::erase_if(pins, holds_it) > 0;
@@ -198,8 +195,32 @@ std::string Prune(const fs::path& root, int64_t serial, const Retention& retenti
       if (is_pinned) continue;
       if (retention.keep_every != 0 && folder.step % retention.keep_every == 0) continue;
     }
+    if (folder.serial != serial) obsolete.folders.push_back(folder);
+  }
+  return obsolete;
+}
+
+std::string Prune(const fs::path& root, int64_t serial, const Retention& retention) try {
+  // Another rank may have begun the next save.
+  Inventory inventory{.folders = ListAll(root), .last_begun = serial + 1};
+  std::erase_if(inventory.folders, [&](const Folder& folder) {
+    const fs::path path = root / folder.Name();
+    const bool is_committed = folder.state == State::kCommitted;
+    return fs::is_symlink(path) ||
+           (is_committed && (retention.keep == 0 || !WasCommittedByUs(path)));
+  });
+  for (const fs::directory_entry& entry : fs::directory_iterator(root)) {
+    if (const auto pin = ParsePin(entry.path().filename())) inventory.pins.push_back(*pin);
+  }
+  const Obsolete obsolete = FindObsolete(std::move(inventory), serial, retention);
+  for (const Pin pin : obsolete.pins) {
+    std::error_code ignored;  // it holds nothing back any more
+    fs::remove(root / pin.Name(), ignored);
+  }
+  std::string problem;
+  for (const Folder& folder : obsolete.folders) {
     try {
-      if (folder.serial != serial) Delete(root, folder);
+      Delete(root, folder);
     } catch (const std::system_error& error) {
       problem = error.what();
     }

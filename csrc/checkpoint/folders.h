@@ -1,4 +1,4 @@
-// The names of checkpoints and of their files, and the only code that deletes any.
+// The names of checkpoints and of their files, and the only code that decides to delete any.
 //
 //   ROOT/step-00000400.7/            the seventh save into ROOT, committed
 //   ROOT/.step-00000500.8.partial/   being written, or abandoned
@@ -22,6 +22,9 @@ std::string FileName(uint64_t token, int32_t rank, const char* extension);
 inline std::string DataName(uint64_t token, int32_t rank) {
   return FileName(token, rank, "distcp");
 }
+
+// Nothing, unless FileName gives that name.
+std::optional<uint64_t> TokenOf(const std::filesystem::path& file);
 
 struct Folder {
   enum class State { kCommitted, kPartial, kPruned };
@@ -48,6 +51,8 @@ struct Pin {
   auto operator<=>(const Pin&) const = default;
 };
 
+std::optional<Pin> ParsePin(const std::string& name);
+
 // The latest save first. It leaves out folders that pruning has emptied of all but a user's files.
 std::vector<Folder> ListFolders(const std::filesystem::path& root);
 int64_t LastSerial(const std::filesystem::path& root);
@@ -58,7 +63,22 @@ struct Retention {
   std::vector<std::string> damaged;  // names that must not count towards `keep`
 };
 
-// Deletes what the commit of save `serial` has made obsolete. Returns what went wrong, if anything.
+// What stepwatch has put in a root, on a disk or at a URL.
+struct Inventory {
+  std::vector<Folder> folders;
+  std::vector<Pin> pins;
+  int64_t last_begun = 0;  // the latest save that any rank may have begun
+};
+
+struct Obsolete {
+  std::vector<Folder> folders;
+  std::vector<Pin> pins;
+};
+
+// What the commit of save `serial` has made obsolete.
+Obsolete FindObsolete(Inventory root, int64_t serial, const Retention& retention);
+
+// Deletes that from a disk. Returns what went wrong, if anything.
 std::string Prune(const std::filesystem::path& root, int64_t serial, const Retention& retention);
 
 // Deletes the files of stepwatch's other saves into this folder, and returns the same.

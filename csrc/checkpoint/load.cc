@@ -22,6 +22,8 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kLargestReadBytes = 2 * kBlockBytes + 2 * kPageBytes;
 constexpr int kFewestReaders = 6;  // they mostly wait for the storage
+// Each request to an object store costs tens of milliseconds.
+constexpr int64_t kLargestRemoteReadBytes = 16 * kBlockBytes + 2 * kPageBytes;
 
 struct Block {
   const Entry* entry;
@@ -47,7 +49,7 @@ void AddBlocks(const Entry& entry, const Shard& shard, const Runs& runs, std::ve
 }
 
 // Neighbours in a file are read as one.
-std::vector<std::span<const Block>> GroupIntoReads(std::vector<Block>& blocks) {
+std::vector<std::span<const Block>> GroupIntoReads(std::vector<Block>& blocks, int64_t most_bytes) {
   std::ranges::sort(blocks, {}, [](const Block& block) {
     return std::pair(block.shard->rank, block.shard->offset + block.begin());
   });
@@ -56,7 +58,7 @@ std::vector<std::span<const Block>> GroupIntoReads(std::vector<Block>& blocks) {
     const bool joins = !reads.empty() && reads.back()[0].shard->rank == block.shard->rank &&
                        block.first_page() <= reads.back().back().end_of_pages() &&
                        block.end_of_pages() >= reads.back().back().end_of_pages() &&
-                       block.end_of_pages() - reads.back()[0].first_page() <= kLargestReadBytes;
+                       block.end_of_pages() - reads.back()[0].first_page() <= most_bytes;
     if (joins) {
       reads.back() = {reads.back().data(), &block + 1};
     } else {
@@ -85,6 +87,15 @@ struct Desk {
   Arena buffer{kLargestReadBytes};
   std::optional<InputFile> file;
   int32_t rank = -1;
+
+  const char* Read(const fs::path& folder, const Manifest& manifest, int32_t of_rank,
+                   int64_t offset, int64_t bytes) {
+    if (std::exchange(rank, of_rank) != of_rank || !file) {
+      file.emplace(folder / DataName(manifest.token, rank), manifest.file_bytes[rank]);
+    }
+    file->Read(buffer.data(), bytes, offset);
+    return buffer.data();
+  }
 };
 
 class Desks {
@@ -114,19 +125,28 @@ bool Holds(const Members& holders, int32_t rank) {
   });
 }
 
+Manifest WholeManifest(std::string_view metadata) {
+  Manifest manifest = Unseal(metadata, kMetadataName, /*is_merged=*/true);
+  if (!std::ranges::all_of(manifest.entries, Tiles)) throw Damaged(".metadata is malformed");
+  return manifest;
+}
+
 }  // namespace
 
 bool Reader::IsStock(const fs::path& folder) {
-  if (!fs::is_regular_file(folder / kMetadataName)) return false;
-  const std::string file = ReadWhole(folder / kMetadataName);
-  return !file.empty() && !EndsInFooter(file) && !StartsLikeOurMetadata(file);
+  return fs::is_regular_file(folder / kMetadataName) &&
+         IsStockMetadata(ReadWhole(folder / kMetadataName));
 }
 
-Reader::Reader(fs::path folder)
-    : folder_(std::move(folder)),
-      manifest_(Unseal(ReadWhole(folder_ / kMetadataName), kMetadataName, /*is_merged=*/true)) {
-  if (!std::ranges::all_of(manifest_.entries, Tiles)) throw Damaged(".metadata is malformed");
+bool Reader::IsStockMetadata(std::string_view metadata) {
+  return !metadata.empty() && !EndsInFooter(metadata) && !StartsLikeOurMetadata(metadata);
 }
+
+Reader::Reader(const fs::path& folder)
+    : folder_(folder), manifest_(WholeManifest(ReadWhole(folder / kMetadataName))) {}
+
+Reader::Reader(std::string_view metadata, RemoteFiles remote)
+    : remote_(std::move(remote)), manifest_(WholeManifest(metadata)) {}
 
 std::vector<Reader::Choice> Reader::Choose(int32_t rank, int32_t world_size) const {
   std::vector<Choice> choices;
@@ -151,7 +171,12 @@ std::vector<Reader::Choice> Reader::Choose(int32_t rank, int32_t world_size) con
 
 void Reader::CheckFiles(int32_t rank, int32_t world_size) const {
   for (; rank < std::ssize(manifest_.file_bytes); rank += world_size) {
-    CheckSize(folder_ / DataName(manifest_.token, rank), manifest_.file_bytes[rank]);
+    const std::string name = DataName(manifest_.token, rank);
+    if (remote_.size) {
+      CheckSize(name, remote_.size(name), manifest_.file_bytes[rank]);
+    } else {
+      CheckSize(folder_ / name, manifest_.file_bytes[rank]);
+    }
   }
 }
 
@@ -166,27 +191,28 @@ void Reader::Read(const std::vector<Request>& requests, int threads) {
       if (!runs.empty()) AddBlocks(entry, shard, all_runs.emplace_back(std::move(runs)), blocks);
     }
   }
-  const std::vector<std::span<const Block>> reads = GroupIntoReads(blocks);
+  const std::vector<std::span<const Block>> reads =
+      GroupIntoReads(blocks, remote_.read ? kLargestRemoteReadBytes : kLargestReadBytes);
   Desks desks;
   ForEachInParallel(reads.size(), std::max(threads, kFewestReaders), [&](size_t index) {
     const std::span<const Block> read = reads[index];
     const int32_t rank = read[0].shard->rank;
     const std::string name = DataName(manifest_.token, rank);
     std::unique_ptr<Desk> desk = desks.Take();
-    if (std::exchange(desk->rank, rank) != rank) {
-      desk->file.emplace(folder_ / name, manifest_.file_bytes[rank]);
-    }
     const int64_t offset = read[0].first_page();
     const int64_t bytes = read.back().end_of_pages() - offset;
-    desk->file->Read(desk->buffer.data(), bytes, offset);
+    const std::string fetched = remote_.read ? remote_.read(name, offset, bytes) : "";
+    if (remote_.read && std::ssize(fetched) != bytes) throw Damaged(name + " is cut short");
+    const char* data =
+        remote_.read ? fetched.data() : desk->Read(folder_, manifest_, rank, offset, bytes);
     if (cancelled_) throw Error("the load was interrupted");
     for (const Block& block : read) {
       const int64_t at = block.shard->offset + block.begin();
-      if (!IsIntact(block, desk->buffer.data() + (at - offset))) {
+      if (!IsIntact(block, data + (at - offset))) {
         throw Damaged(absl::StrCat(name, " fails its checksum in ", KeyOf(block.entry->path),
                                    ", after byte ", at));
       }
-      Scatter(block, desk->buffer.data() + (at - offset));
+      Scatter(block, data + (at - offset));
     }
     FinishCopies();
     bytes_read_ += bytes;

@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "checkpoint/manifest.h"
@@ -11,12 +13,20 @@
 
 namespace stepwatch::checkpoint {
 
+// A checkpoint's files, where they are on no disk. Several threads call these at once.
+struct RemoteFiles {
+  std::function<std::optional<int64_t>(const std::string& name)> size;
+  std::function<std::string(const std::string& name, int64_t offset, int64_t bytes)> read;
+};
+
 class Reader {
  public:
   // Whether `.metadata` is one that stock DCP wrote.
   static bool IsStock(const std::filesystem::path& folder);
-  // Throws Damaged.
-  explicit Reader(std::filesystem::path folder);
+  static bool IsStockMetadata(std::string_view metadata);
+  // These throw Damaged.
+  explicit Reader(const std::filesystem::path& folder);
+  Reader(std::string_view metadata, RemoteFiles remote);
 
   const Manifest& manifest() const { return manifest_; }
 
@@ -43,6 +53,7 @@ class Reader {
 
  private:
   const std::filesystem::path folder_;
+  const RemoteFiles remote_;  // in place of the folder, if set
   const Manifest manifest_;
   std::atomic<int64_t> bytes_read_ = 0;
   std::atomic<bool> cancelled_ = false;
