@@ -13,18 +13,24 @@ import torch.distributed as dist
 
 from stepwatch import _core, marks, stopping
 from stepwatch.checkpoint import interval
-from stepwatch.checkpoint.loading import Load, find_candidates
+from stepwatch.checkpoint.loading import Load, check_is_checkpoint, find_candidates
 from stepwatch.checkpoint.peers import Peers, check_joined, peers_of
-from stepwatch.checkpoint.saving import Saved, Saver, finish_saves
+from stepwatch.checkpoint.remote.fetching import Fetcher
+from stepwatch.checkpoint.remote.outbox import outbox_for
+from stepwatch.checkpoint.remote.parcel import Parcel, Retention
+from stepwatch.checkpoint.remote.shelf import Shelf
+from stepwatch.checkpoint.saving import Saved, Saver, Shipment, finish_saves
 from stepwatch.hooks import losses
 from stepwatch.options import parse_duration
-from stepwatch.storage.location import parse_location
+from stepwatch.storage.location import Location, Url, parse_location
+from stepwatch.storage.mounts import warn_if_it_vanishes
 
 DEFAULT_TIMEOUT_SECONDS = 600
+DEFAULT_BACKLOG = 8
 _LARGEST_STEP = 10**18 - 1
 
 # The object whose count of a folder's saves is up to date.
-_numbering: "weakref.WeakValueDictionary[tuple[Path, Peers], Checkpointer]" = (
+_numbering: "weakref.WeakValueDictionary[tuple[Location, Peers], Checkpointer]" = (
     weakref.WeakValueDictionary()
 )
 
@@ -40,7 +46,7 @@ def _whole_number(name: str, value: Any, least: int) -> int:
 
 
 class Checkpointer:
-    """Saves and loads the checkpoints in one folder. Every rank makes the same calls.
+    """Saves and loads the checkpoints in one folder or URL. Every rank makes the same calls.
 
     keep: how many of the latest checkpoints stay; by default, all. So does the last before a NaN.
     keep_every: checkpoints whose step is a multiple of this stay as well.
@@ -48,12 +54,13 @@ class Checkpointer:
     every: when `due` is true: a number of steps, or a time such as "30m". By default the best
         interval for the measured cost of a save and `mtbf`, the job's mean time between failures.
     timeout: how long a save or load may stand still before it fails.
+    backlog: how many saves to a URL may wait on the local disk, behind the one in transit.
     process_group, no_dist: the ranks that take part, as in DCP; by default, all.
     """
 
     def __init__(
         self,
-        dir: str | os.PathLike[str],
+        dir: str | os.PathLike[str] | Url,
         keep: int | None = None,
         *,
         keep_every: int | None = None,
@@ -61,11 +68,12 @@ class Checkpointer:
         every: int | str | None = None,
         mtbf: float | str | None = None,
         timeout: float | str = DEFAULT_TIMEOUT_SECONDS,
+        backlog: int = DEFAULT_BACKLOG,
         process_group: Any = None,
         no_dist: bool = False,
     ) -> None:
         self.dir = parse_location(dir)
-        if self.dir.exists() and not self.dir.is_dir():
+        if isinstance(self.dir, Path) and self.dir.exists() and not self.dir.is_dir():
             raise NotADirectoryError(f"{self.dir} is a file; checkpoints need a folder")
         if every is not None and mtbf is not None:
             raise ValueError("give every= or mtbf=, not both: mtbf only serves to choose every")
@@ -79,6 +87,7 @@ class Checkpointer:
             self._every_steps = _whole_number('every, unless it is a time such as "30m",', steps, 1)
         self._mtbf = None if mtbf is None else parse_duration(mtbf)
         self._patience = parse_duration(timeout)
+        self._backlog = _whole_number("backlog", backlog, 1)
         self._group, self._no_dist = process_group, no_dist
         self._saver = Saver(self._patience, overlap)
         self._token = self._serial = 0
@@ -86,6 +95,7 @@ class Checkpointer:
         if self._keep:
             losses.install()
         self._cost: tuple[float, float] | None = None
+        self._timed: Saved | None = None  # not always the latest, which may never be done
         self._timetable: interval.Timetable | None = None
         # Meeting now spares the first save a wait. A script may also make this before its group.
         self._known_peers = peers_of(process_group, no_dist) if dist.is_initialized() else None
@@ -93,7 +103,8 @@ class Checkpointer:
     def save(self, step: int, state: Mapping[str, Any]) -> Saved:
         """Captures `state` as it is now, and returns once training may go on.
 
-        It first waits for the save before, and raises that one's error if nothing else has.
+        It first waits for the save before, though not for its upload, and raises an earlier save's
+        error if nothing else has.
         """
         step = _whole_number("step", step, 0)
         with marks.SAVING:
@@ -101,14 +112,16 @@ class Checkpointer:
             check_joined(peers, self._no_dist)
             if _numbering.get((self.dir, peers)) is not self:
                 finish_saves(self.dir)
-                self._take_over_numbering()
+                self._take_over_numbering(None)
             self._serial += 1
             if self._timetable is not None:
                 self._timetable.saved()
+            token = self._token + self._serial
             to = _core.Destination(
-                folder=self.dir,
+                folder=self._local_root(),
                 is_root=True,
-                token=self._token + self._serial,
+                is_spool=isinstance(self.dir, Url),
+                token=token,
                 serial=self._serial,
                 step=step,
                 rank=peers.rank,
@@ -119,14 +132,33 @@ class Checkpointer:
             )
             if self._keep:
                 to.guard_against_nan()
-            return self._saver.save(state, to, peers)
+            shipment = None
+            if isinstance(self.dir, Url):
+                retention = Retention(self._keep, self._keep_every, list(self._damaged))
+                url = self.dir / to.folder.name
+                parcel = Parcel(
+                    to.folder,
+                    url,
+                    token,
+                    self._serial,
+                    step,
+                    peers.rank,
+                    peers.size,
+                    self._patience,
+                    retention,
+                )
+                shipment = Shipment(outbox_for(self.dir, peers), parcel, self._backlog)
+            saved = self._saver.save(state, to, peers, shipment=shipment)
+            self._note_cost()
+            self._timed = self._timed or saved
+            return saved
 
     def load(
         self,
         state: Mapping[str, Any],
         *,
         step: int | None = None,
-        path: str | os.PathLike[str] | None = None,
+        path: str | os.PathLike[str] | Url | None = None,
         skip: str | Iterable[str] = (),
     ) -> int | None:
         """Loads the latest checkpoint that verifies into `state`, and returns its step.
@@ -140,14 +172,17 @@ class Checkpointer:
         with marks.LOADING:
             peers = self._peers()
             finish_saves(self.dir)
-            self._take_over_numbering()
+            fetcher = Fetcher(peers, self._patience)
+            self._take_over_numbering(fetcher if path is None else None)
             if path is None:
-                names = peers.broadcast(lambda: find_candidates(self.dir, wanted), self._patience)
-                folders = [self.dir / name for name in names]
+                names = peers.broadcast(
+                    lambda: find_candidates(self.dir, wanted, fetcher), self._patience
+                )
+                folders: list[Location] = [self.dir / name for name in names]
             else:
                 folders = [parse_location(path)]
                 finish_saves(folders[0])
-                peers.broadcast(lambda: _check_is_checkpoint(folders[0]), self._patience)
+                peers.broadcast(lambda: check_is_checkpoint(folders[0], fetcher), self._patience)
             if not folders:
                 return None
             skipped = [skip] if isinstance(skip, str) else list(skip)
@@ -155,7 +190,7 @@ class Checkpointer:
             loaded = load.first_of(folders, accept_stock=path is not None)
             self._damaged += load.damaged
             if self._keep and load.folder.parent == self.dir:
-                _core.guard_loaded_against_nan(load.folder)
+                _core.guard_loaded_against_nan(self._local_root() / load.folder.name)
         if loaded >= 0:
             marks.set_step(loaded + 1)
         return max(loaded, 0)
@@ -172,7 +207,7 @@ class Checkpointer:
         return self._timetable.due(step)
 
     def wait(self) -> None:
-        """Waits for the save in flight, if there is one, and raises its error."""
+        """Waits for the saves in flight, if there are any, and raises the first error."""
         self._saver.finish()
 
     def close(self) -> None:
@@ -199,25 +234,36 @@ class Checkpointer:
                 self._known_peers, self._timetable = peers, None
         return self._known_peers
 
-    def _take_over_numbering(self) -> None:
+    def _local_root(self) -> Path:
+        """Where the engine writes."""
+        return outbox_for(self.dir, self._peers()).spool if isinstance(self.dir, Url) else self.dir
+
+    def _take_over_numbering(self, fetcher: Fetcher | None) -> None:
+        """Only with a fetcher does it wait for a store that is down."""
         peers = self._peers()
+
+        def last_serial() -> int:
+            if not isinstance(self.dir, Url):
+                warn_if_it_vanishes(self.dir, "the checkpoints")
+                return _core.last_checkpoint_serial(self.dir)
+            if fetcher is None:
+                return outbox_for(self.dir, peers).last_serial()
+            return fetcher.patiently(Shelf(self.dir).last_serial)
+
         self._serial, self._token = peers.broadcast(
-            lambda: (_core.last_checkpoint_serial(self.dir), secrets.randbits(62)), self._patience
+            lambda: (last_serial(), secrets.randbits(62)), self._patience
         )
         _numbering[self.dir, peers] = self
+
+    def _note_cost(self) -> None:
+        if (timed := self._timed) is not None and timed.done():
+            self._timed = None
+            if not timed.superseded:
+                self._cost = timed.lost_seconds, timed.durable_seconds
 
     def _interval(self) -> float:
         if self._every_seconds is not None:
             return self._every_seconds
         mtbf = self._mtbf or interval.default_mtbf(self._peers().size)
-        latest = self._saver.latest
-        if latest is not None and latest.done():
-            self._cost = latest.lost_seconds, latest.durable_seconds
+        self._note_cost()
         return interval.best_interval(mtbf, *(self._cost or (None,)))
-
-
-def _check_is_checkpoint(folder: Path) -> None:
-    if not (folder / ".metadata").exists():
-        raise _core.CheckpointError(
-            f"{folder} is not a checkpoint: it has no .metadata. Give the folder of one checkpoint."
-        )

@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from torch.distributed import checkpoint as dcp
@@ -12,10 +11,14 @@ from torch.distributed.checkpoint.staging import DefaultStager
 from torch.distributed.checkpoint.state_dict_saver import AsyncSaveResponse
 
 from stepwatch import _core, marks
-from stepwatch.checkpoint.checkpointer import DEFAULT_TIMEOUT_SECONDS
+from stepwatch.checkpoint.checkpointer import DEFAULT_BACKLOG, DEFAULT_TIMEOUT_SECONDS
 from stepwatch.checkpoint.peers import peers_of
-from stepwatch.checkpoint.saving import Saved, Saver
-from stepwatch.storage.location import parse_location
+from stepwatch.checkpoint.remote.outbox import outbox_for
+from stepwatch.checkpoint.remote.parcel import Parcel
+from stepwatch.checkpoint.saving import Saved, Saver, Shipment
+from stepwatch.checkpoint.sources import stock_reader
+from stepwatch.storage.location import Location, Url, parse_location
+from stepwatch.storage.mounts import warn_if_it_vanishes
 
 _saver = Saver(DEFAULT_TIMEOUT_SECONDS, portable=False)
 
@@ -23,8 +26,8 @@ _saver = Saver(DEFAULT_TIMEOUT_SECONDS, portable=False)
 class _Metadata(dcp.Metadata):  # type: ignore[misc]
     """Read when it is first used: few callers do, and for many tensors it takes long."""
 
-    def __init__(self, folder: Path) -> None:
-        self._read = functools.cache(lambda: dcp.FileSystemReader(folder).read_metadata())
+    def __init__(self, folder: Location) -> None:
+        self._read = functools.cache(lambda: stock_reader(folder).read_metadata())
 
     def __getattribute__(self, name: str) -> Any:
         is_field = name in dcp.Metadata.__dataclass_fields__
@@ -34,19 +37,21 @@ class _Metadata(dcp.Metadata):  # type: ignore[misc]
 class _Upload(Future[Any]):
     """Asking for its outcome counts as having been told of a failure."""
 
-    _saved: Saved
+    saved: Saved
 
     def settle(self, saved: Saved) -> None:
-        self._saved = saved
+        self.saved = saved
         if saved.error is None:
             self.set_result(_Metadata(saved.path))
         else:
             self.set_exception(_core.CheckpointError(saved.error))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout is None:
+            self.saved.await_end()  # which raises if an upload stands still
         with marks.SAVING:
             error = super().exception(timeout)
-        self._saved.settle()
+        self.saved.settle()
         return error
 
     def result(self, timeout: float | None = None) -> Any:
@@ -57,7 +62,7 @@ class _Upload(Future[Any]):
 def async_save(
     state_dict: Mapping[str, Any],
     *,
-    checkpoint_id: str | os.PathLike[str] | None = None,
+    checkpoint_id: str | os.PathLike[str] | Url | None = None,
     storage_writer: Any = None,
     planner: Any = None,
     process_group: Any = None,
@@ -95,16 +100,29 @@ def async_save(
     upload.set_running_or_notify_cancel()
     with marks.SAVING:
         peers = peers_of(process_group, no_dist)
+        token = peers.new_token(DEFAULT_TIMEOUT_SECONDS)
+        step = _core.last_step() if marks.state.recording else -1
+        shipment = None
+        if isinstance(folder, Url):
+            outbox = outbox_for(folder.parent, peers)
+            url, folder = folder, outbox.spool / f"{token:016x}"
+            parcel = Parcel(
+                folder, url, token, 0, step, peers.rank, peers.size, DEFAULT_TIMEOUT_SECONDS
+            )
+            shipment = Shipment(outbox, parcel, DEFAULT_BACKLOG)
+        elif peers.rank == 0 and _saver.latest is None:
+            warn_if_it_vanishes(folder, "the checkpoints")
         to = _core.Destination(
             folder=folder,
             is_root=False,
-            token=peers.new_token(DEFAULT_TIMEOUT_SECONDS),
+            is_spool=shipment is not None,
+            token=token,
             serial=0,
-            step=_core.last_step() if marks.state.recording else -1,
+            step=step,
             rank=peers.rank,
             world_size=peers.size,
         )
-        _saver.save(state_dict, to, peers, upload.settle)
+        upload.saved = _saver.save(state_dict, to, peers, upload.settle, shipment)
     if async_stager is None or not async_stager._config.use_async_staging:
         return upload
     staged: Future[None] = Future()

@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from stepwatch.checkpoint import host, sharing
 from stepwatch.checkpoint.peers import Peers
 from stepwatch.checkpoint.tree import key_of
 from stepwatch.messages import say
+from stepwatch.storage.location import Location, Url
 
 _BATCH_BYTES = 256 << 20
 _PROGRESS_SECONDS = 10
@@ -40,8 +40,10 @@ _Piece = tuple[Stored, Any, tuple[int, ...]]  # with its offsets
 
 
 class Verified:
-    def __init__(self, folder: Path, peers: Peers, patience: float) -> None:
-        self._reader = _core.Reader(folder)
+    def __init__(
+        self, folder: Location, reader: _core.Reader, peers: Peers, patience: float
+    ) -> None:
+        self._reader = reader
         self._reader.check_files(peers.rank, peers.size)
         self.step = self._reader.step
         self.world_size = self._reader.world_size
@@ -169,20 +171,30 @@ def _pieces(stored: Stored, tensor: Any, offsets: tuple[int, ...]) -> Iterator[_
         start += half.shape[dim]
 
 
+def stock_reader(folder: Location) -> Any:
+    from torch.distributed.checkpoint import FileSystemReader
+
+    if not isinstance(folder, Url):
+        return FileSystemReader(folder)
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+    return FsspecReader(str(folder))
+
+
 class Stock:
     """Through DCP's own reader, on each rank alone."""
 
     step = -1
     world_size = 0
 
-    def __init__(self, folder: Path, peers: Peers) -> None:
+    def __init__(self, folder: Location, peers: Peers) -> None:
         from torch.distributed import checkpoint as dcp  # slow to import
 
         self._dcp = dcp
         self._peers = peers
         self._folder = folder
         try:
-            metadata = dcp.FileSystemReader(folder).read_metadata()
+            metadata = stock_reader(folder).read_metadata()
         except Exception as error:
             raise _core.DamagedCheckpoint(f".metadata cannot be read ({error!r})") from error
         self.stored = {}
@@ -219,7 +231,7 @@ class Stock:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:
                 if flat:
-                    self._dcp.load(flat, checkpoint_id=self._folder, no_dist=True)
+                    self._dcp.load(flat, storage_reader=stock_reader(self._folder), no_dist=True)
             except self._dcp.CheckpointException as error:  # not an Exception
                 raise CheckpointError(str(error)) from None
         return flat
