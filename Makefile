@@ -10,6 +10,8 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stepwatch-dev
 VENV ?= $(CACHE)/$(if $(filter torch,$(TORCH)),newest,oldest)
 BUILD := build/$(notdir $(VENV))
 BIN := $(VENV)/bin
+# The S3-compatible server that the tests start.
+OBJECT_STORE := $(CACHE)/seaweedfs
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.c' -o -name '*.cc' -o -name '*.h')
@@ -67,6 +69,7 @@ environment:
 	  libgtest-dev libgmock-dev libbenchmark-dev strace
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	scripts/object-store $(OBJECT_STORE) $(BIN)
 
 gpu-packages: environment
 	scripts/gpu-packages
