@@ -52,7 +52,8 @@ def outage(url):
     stepwatch.set_step(1)
     train(own)
     checkpoints.save(1, state).wait()
-    seen = {"other_folder": str(stepwatch.async_save(state, checkpoint_id=f"{url}-b/x").result())}
+    metadata = stepwatch.async_save(state, checkpoint_id=f"{url}-other/x").result()
+    seen = {"async_save": list(metadata.state_dict_metadata)}
     dist.barrier()
     print("stop the store", flush=True)
     await_file("stopped")

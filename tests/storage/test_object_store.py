@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,15 +19,16 @@ from object_store import KEY_ID, SECRET, running_store
 from torch.distributed import checkpoint as dcp
 
 import stepwatch
-from stepwatch import CheckpointError
-from stepwatch.checkpoint.remote.outbox import close_outboxes
+from stepwatch import CheckpointError, stopping
+from stepwatch.checkpoint.remote.outbox import SUPERSEDED, close_outboxes, outbox_for
+from stepwatch.checkpoint.remote.parcel import Parcel
 from stepwatch.launch import Launch
 from stepwatch.monitor.keeper import Keeper
 from stepwatch.options import Options
 from stepwatch.storage.mirror import Mirror
 from stepwatch.storage.records import on_disk
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch.distributed.checkpoint")
 
 SCRIPT = "saves_to_a_store.py"
 SEGMENT = TESTS / "records/version-1/attempt-1/n1-0.0001.swr"
@@ -292,6 +294,39 @@ def test_a_first_save_in_an_outage_outlasts_it_and_its_uploader(store, url):
     assert stepwatch.Checkpointer(str(url)).load(state_of(0)) == 3  # saved last, so the latest
 
 
+def test_the_save_before_a_stop_waits_behind_only_one(store, url, monkeypatch):
+    checkpoints = stepwatch.Checkpointer(str(url), every=100)
+    checkpoints.load(state_of(0))
+    store.stop()
+    for step in (1, 2, 3):
+        checkpoints.save(step, state_of(step))
+    monkeypatch.setattr(stopping, "is_agreed", lambda step: True)
+    assert checkpoints.due(4)
+    checkpoints.save(4, state_of(4))
+    store.start()
+    checkpoints.wait()
+    assert committed(url) == [1, 4]
+
+
+def test_a_save_that_another_rank_never_joins_is_named_and_gives_way(url):
+    told, ends = {}, []
+    outbox = outbox_for(url, SimpleNamespace(rank=0, publish=told.__setitem__))
+    first, second = (
+        Parcel(outbox.spool / str(n), url / f"step-0000000{n}.{n}", n, n, n, 0, 2, 0.2)
+        for n in (1, 2)
+    )
+    first.folder.mkdir()
+    for extension in ("distcp", "manifest"):
+        (first.folder / first.file_name(extension)).write_bytes(b"rank 0's")
+    outbox.send(first, ends.append)
+    assert "the part of rank 1 does not come" in wait_until(lambda: outbox.trouble, "the warning")
+    assert ends == []
+    wait_until(lambda: outbox.make_room(second, 8, 1) or ends, "the next save to take its place")
+    assert ends == [SUPERSEDED]
+    assert told == {"superseded/2": [[1], []]}
+    assert committed(url) == []
+
+
 def test_ranks_that_share_no_folder_ride_out_an_outage(job, store, url):
     record, root = url / "record", url / "checkpoints"
     job.run_by_hand(SCRIPT, "outage", str(root), STEPWATCH_DIR=record)
@@ -308,7 +343,7 @@ def test_ranks_that_share_no_folder_ride_out_an_outage(job, store, url):
 
     for rank in range(2):
         seen = json.loads((job.folder / f"seen-{rank}.json").read_text())
-        assert "weights" in seen["other_folder"]
+        assert seen["async_save"] == ["weights"]
         assert seen["done_in_outage"] == seen["superseded"] == [3, 4, 5]
         assert "a later save took its place" in seen["wait_for_superseded"]
         assert "value cannot be pickled" in seen["failure"]
@@ -323,7 +358,7 @@ def test_ranks_that_share_no_folder_ride_out_an_outage(job, store, url):
 
     report = stepwatch.read(str(record))
     assert [rank.steps for rank in report.ranks] == [9, 9]
-    assert str(root) in json.dumps(report.as_dict())
+    assert report.as_dict()["checkpoint"]["path"].startswith(f"{root}/step-")
     state = {"weights": torch.zeros(64)}
     assert stepwatch.Checkpointer(str(root)).load(state) == 9
     assert torch.equal(state["weights"], torch.arange(64.0) + 9)
@@ -388,6 +423,7 @@ def test_a_minute_without_the_store_loses_nothing(job, store, url, fault):
     job.wait_for_output(f"step {before + 300}.")
     store.start()
     job.wait_for_output("checkpoints are being uploaded")
+    job.wait_for_output("the record is being written")
     (job.folder / "enough").touch()
     assert job.wait() == [0]
 

@@ -16,7 +16,7 @@ from stepwatch.checkpoint import interval
 from stepwatch.checkpoint.loading import Load, check_is_checkpoint, find_candidates
 from stepwatch.checkpoint.peers import Peers, check_joined, peers_of
 from stepwatch.checkpoint.remote.fetching import Fetcher
-from stepwatch.checkpoint.remote.outbox import outbox_for
+from stepwatch.checkpoint.remote.outbox import LISTING_SECONDS, outbox_for
 from stepwatch.checkpoint.remote.parcel import Parcel, Retention
 from stepwatch.checkpoint.remote.shelf import Shelf
 from stepwatch.checkpoint.saving import Saved, Saver, Shipment, finish_saves
@@ -199,6 +199,7 @@ class Checkpointer:
         """Whether to save after this step. Call it at every step; all ranks get one answer."""
         step = _whole_number("step", step, 0)
         if stopping.is_agreed(step):
+            self._backlog = 1  # time is short, so the last save waits behind as few as it can
             return True
         if self._every_steps is not None:
             return step > 0 and step % self._every_steps == 0
@@ -247,7 +248,8 @@ class Checkpointer:
                 warn_if_it_vanishes(self.dir, "the checkpoints")
                 return _core.last_checkpoint_serial(self.dir)
             if fetcher is None:
-                return outbox_for(self.dir, peers).last_serial()
+                with marks.phase("listing checkpoints", timeout=2 * LISTING_SECONDS):
+                    return outbox_for(self.dir, peers).last_serial()
             return fetcher.patiently(Shelf(self.dir).last_serial)
 
         self._serial, self._token = peers.broadcast(

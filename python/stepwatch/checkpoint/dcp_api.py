@@ -16,7 +16,7 @@ from stepwatch.checkpoint.peers import peers_of
 from stepwatch.checkpoint.remote.outbox import outbox_for
 from stepwatch.checkpoint.remote.parcel import Parcel
 from stepwatch.checkpoint.saving import Saved, Saver, Shipment
-from stepwatch.checkpoint.sources import stock_reader
+from stepwatch.checkpoint.sources import read_dcp_metadata
 from stepwatch.storage.location import Location, Url, parse_location
 from stepwatch.storage.mounts import warn_if_it_vanishes
 
@@ -27,7 +27,7 @@ class _Metadata(dcp.Metadata):  # type: ignore[misc]
     """Read when it is first used: few callers do, and for many tensors it takes long."""
 
     def __init__(self, folder: Location) -> None:
-        self._read = functools.cache(lambda: stock_reader(folder).read_metadata())
+        self._read = functools.cache(lambda: read_dcp_metadata(folder))
 
     def __getattribute__(self, name: str) -> Any:
         is_field = name in dcp.Metadata.__dataclass_fields__

@@ -171,14 +171,12 @@ def _pieces(stored: Stored, tensor: Any, offsets: tuple[int, ...]) -> Iterator[_
         start += half.shape[dim]
 
 
-def stock_reader(folder: Location) -> Any:
-    from torch.distributed.checkpoint import FileSystemReader
+def read_dcp_metadata(folder: Location) -> Any:
+    from torch.distributed.checkpoint import FileSystemReader  # slow to import
 
-    if not isinstance(folder, Url):
-        return FileSystemReader(folder)
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
-
-    return FsspecReader(str(folder))
+    if isinstance(folder, Url):
+        return pickle.loads((folder / ".metadata").read_bytes())
+    return FileSystemReader(folder).read_metadata()
 
 
 class Stock:
@@ -194,7 +192,7 @@ class Stock:
         self._peers = peers
         self._folder = folder
         try:
-            metadata = stock_reader(folder).read_metadata()
+            metadata = read_dcp_metadata(folder)
         except Exception as error:
             raise _core.DamagedCheckpoint(f".metadata cannot be read ({error!r})") from error
         self.stored = {}
@@ -231,7 +229,7 @@ class Stock:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:
                 if flat:
-                    self._dcp.load(flat, storage_reader=stock_reader(self._folder), no_dist=True)
+                    self._dcp.load(flat, checkpoint_id=str(self._folder), no_dist=True)
             except self._dcp.CheckpointException as error:  # not an Exception
                 raise CheckpointError(str(error)) from None
         return flat

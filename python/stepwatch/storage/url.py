@@ -19,7 +19,7 @@ _LONGEST_ERROR = 400
 class Url:
     """Made by `parse_location`. Its methods block, and raise OSError with no credential in it.
 
-    PermissionError means that the store refuses, or that the bucket is missing.
+    PermissionError means that waiting will not help: the store refuses, or has no such bucket.
     """
 
     text: str
@@ -126,9 +126,10 @@ def _lacks_bucket(error: BaseException) -> bool:
 def _plain_error(url: Url, error: Exception) -> OSError:
     if _lacks_bucket(error):
         return PermissionError(f"{url}: there is no such bucket; create it, or check the name")
-    if isinstance(error, FileNotFoundError):
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
         return FileNotFoundError(f"{url}: no such file")
     text = " ".join(scrub(str(error) or type(error).__name__).split())[:_LONGEST_ERROR]
     if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return PermissionError(f"{url}: {text.rstrip('.')}; check the credentials and their rights")
-    return (PermissionError if isinstance(error, ImportError) else OSError)(f"{url}: {text}")
+    is_lasting = isinstance(error, ImportError) or "Validation" in type(error).__name__
+    return (PermissionError if is_lasting else OSError)(f"{url}: {text}")

@@ -47,7 +47,7 @@ class Lane:
         self._queue: dict[int, Parcel] = {}
         self._wake = threading.Event()
         self._sent_pins: set[Path] = set()
-        self._error = ""
+        self._error = self._stuck = ""
         self._asked_at: float | None = None  # or when that request last moved bytes
         self._sent = self._most_sent = 0  # of the data that is being sent, if any
         threading.Thread(target=self._run, daemon=True).start()
@@ -81,7 +81,7 @@ class Lane:
     def trouble(self) -> str:
         since = self._asked_at
         is_silent = since is not None and time.monotonic() - since > SILENT_AFTER_SECONDS
-        return self._error or ("the store does not answer" if is_silent else "")
+        return self._error or ("the store does not answer" if is_silent else self._stuck)
 
     def owes_word(self) -> bool:
         """Whether a pin or a failure has yet to reach the store."""
@@ -193,10 +193,7 @@ class Lane:
             return others
 
         own_pulse = parcel.file_name("draft")
-        if not self._poll(parcel, look):
-            missing = delivery.missing_ranks(files)
-            more = f" (nor {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise CheckpointError(f"the part of rank {missing[0]} never came{more}. {_ADVICE}")
+        self._poll(parcel, look, lambda: f"the part of rank {delivery.missing_ranks(files)[0]}")
         return files
 
     def _follow(self, parcel: Parcel, delivery: Delivery) -> None:
@@ -206,24 +203,25 @@ class Lane:
             delivery.raise_failure()
             return delivery.leaders_pulse() or 0
 
-        if not self._poll(parcel, look):
-            raise CheckpointError(f"rank 0 never committed it. {_ADVICE}")
+        self._poll(parcel, look, lambda: "rank 0's commit")
 
-    def _poll(self, parcel: Parcel, look: Callable[[], object]) -> bool:
-        """Until `look` gives None. False if it stays the same for too long, outages left out."""
-        waited = quiet = 0.0
+    def _poll(self, parcel: Parcel, look: Callable[[], object], awaited: Callable[[], str]) -> None:
+        """Until `look` gives None. It never gives up: another node may just be cut off."""
+        waited = quiet = 0.0  # outages left out
         seen = None
         while (now := self._persist(parcel, look)) is not None:
             if now != seen:
                 seen, quiet = now, 0
                 self._tell("on_progress", _OTHERS_BYTES)
             if quiet > _SHARE_OF_PATIENCE * parcel.patience:
-                return False
+                quiet = 0
+                self._stuck = f"{awaited()} does not come for {parcel.url.name}. {_ADVICE}"
+                self._tell("on_stuck", parcel.token)
             pause = min(0.05 + waited / 8, _LONGEST_POLL_SECONDS)
             time.sleep(pause)
             waited, quiet = waited + pause, quiet + pause
             self._persist(parcel, self._send_pins)
-        return True
+        self._stuck = ""
 
     def _unsent_pins(self) -> set[Path]:
         return {pin for pin in pins_in(self.spool) if not holds_once(pin)} - self._sent_pins

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from stepwatch.checkpoint.peers import Peers
 
 SUPERSEDED = "a later save took its place while it waited for its upload"
-_LISTING_SECONDS = 10.0
+LISTING_SECONDS = 10.0
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _DROPS_REPEATED = 32  # for a rank that has missed some, since its own save raised
 
 _link: Link | None = None
@@ -48,12 +49,14 @@ class Outbox:
         self._dropped: collections.deque[int] = collections.deque(maxlen=_DROPS_REPEATED)
         self._part_bytes = 0
         self._is_outrun = False
+        self._stuck = -1  # the token of a save that has waited long for other ranks
         self._listed = threading.Event()
         self._last_serial: int | OSError = 0
 
     def introduce(self) -> None:
         """Tells a new courier all that it needs."""
-        local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
+        local_rank = next(filter(None, map(os.environ.get, _LOCAL_RANK_VARIABLES)), "0")
+        # One courier on each node reports outages.
         self.link.tell(self.spool, "open", self.root, self.peers.rank == 0 or local_rank == "0")
         for parcel, _ in list(self._pending.values()):
             self.link.tell(self.spool, "add", parcel)
@@ -62,7 +65,7 @@ class Outbox:
         """If the store does not say in time, the clock gives one that is above any count."""
         self._listed.clear()
         self.link.tell(self.spool, "ask_last_serial")
-        if self.link.wait(self._listed, _LISTING_SECONDS):
+        if self.link.wait(self._listed, LISTING_SECONDS):
             if isinstance(self._last_serial, PermissionError):
                 raise self._last_serial
             if isinstance(self._last_serial, int):
@@ -73,6 +76,9 @@ class Outbox:
         """As that save begins. Rank 0 chooses for all, or each might upload other saves."""
         if parcel.rank != 0:
             return
+        if self._stuck in self._pending:
+            self._dropped.append(self._stuck)
+            self._drop(self._dropped)
         waiting = [each for each, _ in list(self._pending.values())][1:]
         if waiting and self._part_bytes:
             # Half of the free disk, as with memory.
@@ -87,7 +93,7 @@ class Outbox:
             )
         self._dropped += [each.token for each in superseded]
         self._drop(self._dropped)
-        self.peers.publish(f"superseded/{parcel.token}", list(self._dropped))
+        self.peers.publish(f"superseded/{parcel.token}", [list(self._dropped), list(self._pending)])
 
     def send(self, parcel: Parcel, on_end: Callable[[str | None], None]) -> None:
         """Once the engine has written it. `on_end` gets None for a commit, and else the reason."""
@@ -98,7 +104,8 @@ class Outbox:
         self._part_bytes = (parcel.folder / parcel.file_name("distcp")).stat().st_size
         if parcel.rank != 0:
             with contextlib.suppress(RuntimeError):  # the courier will say that rank 0 is gone
-                self._drop(self.peers.receive(f"superseded/{parcel.token}", parcel.patience))
+                dropped, pending = self.peers.receive(f"superseded/{parcel.token}", parcel.patience)
+                self._drop(dropped if self._stuck in pending else [*dropped, self._stuck])
         with self.link.lock:
             self._pending[parcel.token] = parcel, on_end
             self.link.tell(self.spool, "add", parcel)
@@ -124,6 +131,9 @@ class Outbox:
 
     def on_trouble(self, trouble: str) -> None:
         self.trouble = trouble
+
+    def on_stuck(self, token: int) -> None:
+        self._stuck = token
 
     def on_last_serial(self, answer: int | OSError) -> None:
         self._last_serial = answer
