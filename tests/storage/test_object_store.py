@@ -194,6 +194,16 @@ def test_a_checkpoint_is_stock_dcp_and_leaves_nothing_behind(url, tmp_path):
         assert state["note"] == "hi"
 
 
+@pytest.mark.soak
+def test_a_part_too_large_for_one_request_comes_back(url):
+    weights = torch.rand(40 << 20)
+    checkpoints = stepwatch.Checkpointer(str(url))
+    checkpoints.save(1, {"weights": weights})
+    state = {"weights": torch.zeros_like(weights)}
+    assert checkpoints.load(state) == 1
+    assert torch.equal(state["weights"], weights)
+
+
 def test_pruning_spares_milestones_pins_and_what_is_not_ours(url):
     theirs = ["step-00000000.0/.metadata", "step-00000000.0/__0_0.distcp", "notes.txt"]
     for name in theirs:
@@ -407,7 +417,7 @@ def steps_printed(job):
 
 
 def start_steady_job(job, url):
-    job.record = url / "record"
+    job.record = str(url / "record")
     # botocore's own number of tries, which users have.
     job.run(SCRIPT, "steady", str(url / "checkpoints"), AWS_MAX_ATTEMPTS=5)
     job.wait_for_output("step 50.")
@@ -438,7 +448,7 @@ def test_a_minute_without_the_store_loses_nothing(job, store, url, fault):
     for once in ("CANNOT UPLOAD CHECKPOINTS", "CANNOT WRITE THE RECORD"):
         assert job.output.count(once) == 1
     assert not list(job.folder.glob("spool-*/*"))
-    assert_no_credentials(job.output, record_text(job.record))
+    assert_no_credentials(job.output, record_text(url / "record"))
 
 
 @pytest.mark.soak
