@@ -30,7 +30,7 @@ from stepwatch.options import Options
 from stepwatch.stops.relay import LauncherEnd
 from stepwatch.stops.request import HELD_SIGNALS
 
-_MONITOR_EXIT_SECONDS = 60  # it sees the other nodes out, and then flushes
+_MONITOR_EXIT_SECONDS = 120  # it sees the other nodes out, and then flushes
 _LOOK_SECONDS = 0.05
 
 
@@ -73,6 +73,12 @@ class _Attempt:
         if self._connection is not None and self._monitor.poll() is not None:
             self._lose_monitor(f"it exited with status {self._monitor.returncode}")
         return any(self._wait_statuses.values())
+
+    def note_failures(self, failures: dict[int, Any]) -> None:
+        """For a worker that ended between our peek and torchrun's look."""
+        for number, failure in failures.items():
+            code = failure.exitcode
+            self._wait_statuses.setdefault(number, -code if code < 0 else code << 8)
 
     def was_ended(self) -> bool:
         """Whether the monitor has ended the workers."""
@@ -120,7 +126,7 @@ class _Attempt:
         self.relay.close()
         reply = self._ask("finish", exits=list(self._wait_statuses.items()))
         try:
-            self._monitor.wait(_MONITOR_EXIT_SECONDS if reply else 0)
+            self._monitor.wait(_MONITOR_EXIT_SECONDS if self._connection else 0)
         except subprocess.TimeoutExpired:
             self._monitor.kill()
         request, ended_for = self.relay.request, reply.get("ended_for")
@@ -147,6 +153,8 @@ class _Attempt:
         if self._connection is not None:
             try:
                 return self._connection.ask(request, **fields)
+            except TimeoutError:
+                pass  # it may be ending a large job, and will still act on the request
             except (OSError, RuntimeError) as error:
                 self._lose_monitor(str(error))
         return {}
@@ -209,6 +217,7 @@ def _watched_agent(attempts: _Attempts) -> type:
             result = look(worker_group)
             if result.state == WorkerState.HEALTHY:
                 return result
+            attempt.note_failures(result.failures)
             attempt.end_relay()
             # SIGTERM handlers that exit with 0 must not make a hang look like success.
             if result.state == WorkerState.SUCCEEDED and attempt.was_ended():
