@@ -401,6 +401,7 @@ def test_an_exit_in_an_outage_fails_and_says_how_to_upload_the_rest(job, store, 
     assert not list(job.folder.glob("spool-*/*"))
 
 
+@pytest.mark.soak
 def test_what_a_killed_rank_leaves_is_named_and_goes_with_the_next_commit(job, store, url):
     store.stop()
     job.start(sys.executable, TESTS / "scripts" / SCRIPT, "is_killed", str(url))
