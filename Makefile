@@ -38,7 +38,7 @@ soak: install
 	$(MAKE) check TORCH='$(OLDEST_TORCH)'
 
 bench: install
-	cmake --build $(BUILD) --target stepwatch_benchmarks
+	cmake --build $(BUILD) --target stepwatch_benchmarks stepwatch_simulated_nodes
 	$(BUILD)/stepwatch_benchmarks
 	python benchmarks/overhead.py
 	python benchmarks/hot_path.py
@@ -46,6 +46,8 @@ bench: install
 	python benchmarks/checkpoints.py
 	python benchmarks/detection.py
 	python benchmarks/costs.py
+	python benchmarks/many_nodes.py $(BUILD)
+	python benchmarks/recovery.py
 
 lint: install
 	scripts/system-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

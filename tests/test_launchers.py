@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from jobs import ON_LOOPBACK, STEPWATCH, TESTS, free_port, gist, line_of, wait_until
+from jobs import ON_LOOPBACK, STEPWATCH, TESTS, gist, line_of, wait_until
 
 import stepwatch
 
@@ -84,26 +84,6 @@ def test_ranks_that_the_script_starts_itself_are_recorded_with_their_exceptions(
     assert job.start(sys.executable, script, STEPWATCH_DIR=job.record).wait() == [1]
     assert gist(job.report) == [("rank_died", "exception", [1])]
     assert job.report.findings[0].location.line == line_of("spawning.py", "the fault")
-
-
-def test_two_nodes_share_an_attempt_end_nothing_and_the_reader_merges_them(job):
-    port = free_port()
-    for node in (0, 1):
-        nodes = (
-            "--nnodes=2",
-            f"--node-rank={node}",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        )
-        job.start(
-            *STEPWATCH, "run", f"--dir={job.record}", "--hang-timeout=1", *nodes, LOOP, "sleep"
-        )
-    wait_until(lambda: job.output.count("POSSIBLE HANG") >= 2, "both monitors to warn")
-    wait_until(
-        lambda: gist(stepwatch.read(job.record)) == [("rank_stalled", "sleep", [1])], "the verdict"
-    )
-    assert "ending the job" not in job.output
-    assert [process.poll() for process in job.processes] == [None, None]
 
 
 def test_the_record_outlives_ranks_launcher_and_monitor(job):

@@ -53,5 +53,5 @@ def test_a_keyword_beats_a_variable_and_options_survive_the_environment(monkeypa
 def test_init_refuses_bad_options():
     with pytest.raises(TypeError, match=r"unknown option 'hang_timeot'.*hang_timeout"):
         stepwatch.init("run", hang_timeot=5)
-    with pytest.raises(ValueError, match="is a URL"):
-        stepwatch.init("s3://bucket/run")
+    with pytest.raises(ValueError, match="holds a credential"):
+        stepwatch.init("s3://id:secret@bucket/run")

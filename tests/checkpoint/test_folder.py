@@ -177,7 +177,7 @@ def test_format_version_1_still_opens():
         ({"every": 1.5}, 'a time such as "30m"'),
         ({"every": "soon"}, "not a duration"),
         ({"every": 5, "mtbf": "1h"}, "not both"),
-        ({"dir": "s3://bucket/run"}, "is a URL"),
+        ({"dir": "s3://id:secret@bucket/run"}, "holds a credential"),
         ({"dir": __file__}, "is a file"),
     ],
 )

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from stepwatch import _core
 from stepwatch.messages import say
@@ -78,9 +79,11 @@ class Announcer:
 
     def report_storage(self, error: str) -> None:
         if error and not self._storage_error:
+            is_folder = isinstance(self._options.dir, Path)
+            remedy = "; free space there, or choose another --dir" if is_folder else ""
             say(
                 f"CANNOT WRITE THE RECORD to {self._options.dir}: {error}. Training and live "
-                "verdicts go on, and writing is retried; free space there, or choose another --dir"
+                f"verdicts go on, and writing is retried{remedy}"
             )
         elif self._storage_error and not error:
             say(f"the record is being written to {self._options.dir} again")
