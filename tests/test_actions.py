@@ -44,7 +44,7 @@ def test_a_straggler_lasts_only_without_a_break_and_while_the_job_moves():
 )
 def test_a_host_that_may_be_healthy_is_spared(finding, slow_hosts, hosts, why):
     with pytest.raises(eviction.Spared, match=why):
-        eviction.check_blame(finding, set(slow_hosts), set(hosts), ranks_here=2)
+        eviction.check_blame(finding, set(slow_hosts), set(hosts), shares_host=True)
 
 
 def test_hosts_accumulate_unless_the_slowness_moves_with_the_ranks(tmp_path):

@@ -255,3 +255,21 @@ def test_workers_that_torchrun_forks_stop_in_order(job, calls):
     assert job.wait() == [75]
     assert saved_steps(job) == [agreed_step(job, "saves")]
     assert gist(job.report) == [("preempted", "signal", [])]
+
+
+@pytest.mark.soak
+def test_a_stop_whose_last_save_fails_is_a_failure(job):
+    job.run("stoppable.py", "due", "--faults", "save", ranks=1)
+    wait_for_training(job, ranks=1)
+    assert stop(job.record).returncode == 0
+    assert job.wait() == [1]
+
+
+@pytest.mark.soak
+def test_slurms_warning_during_the_rendezvous_is_a_preemption(job):
+    port = free_port()
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    job.start(*STEPWATCH, "run", *meeting, SCRIPT, "due", LOGLEVEL="INFO")
+    job.wait_for_output("Creating TCPStore")
+    job.processes[0].send_signal(signal.SIGUSR1)
+    assert job.wait() == [75]

@@ -24,6 +24,10 @@ class Loop:
         self._steps_since_told = 0
         self._has_heard = False
 
+    @property
+    def is_told(self) -> bool:
+        return self._told is not None
+
     def should_stop(self) -> bool:
         self._calls_since_due += 1
         if self._told is None and self._calls_since_due > _MOST_CALLS_IN_A_STEP:
@@ -63,6 +67,11 @@ def is_agreed(step: int) -> bool:
     If the script goes on regardless, this waits for its saves and raises SystemExit.
     """
     return not _is_forked_from_a_rank and (_loop or _begin()).is_agreed(step)
+
+
+def is_stopping() -> bool:
+    """Whether the agreed step has come. It counts as no call."""
+    return _loop is not None and _loop.is_told
 
 
 def _begin() -> Loop:

@@ -28,7 +28,7 @@ from stepwatch.messages import say
 from stepwatch.monitor import channel, client
 from stepwatch.options import Options
 from stepwatch.stops.relay import LauncherEnd
-from stepwatch.stops.request import HELD_SIGNALS
+from stepwatch.stops.request import HELD_SIGNALS, Request
 
 _MONITOR_EXIT_SECONDS = 120  # it sees the other nodes out, and then flushes
 _LOOK_SECONDS = 0.05
@@ -96,7 +96,7 @@ class _Attempt:
             if have_exited or (not has_failed and have_returned()):
                 self._stopped = True
                 raise _Over
-            if set(self._wait_statuses.values()) - {0, (relay.told or request).exit_code << 8}:
+            if self._has_failed_to_stop(relay.told or request):
                 if not relay.told and not relay.signal:
                     raise _Over
                 relay.start_grace()
@@ -131,6 +131,8 @@ class _Attempt:
             self._monitor.kill()
         request, ended_for = self.relay.request, reply.get("ended_for")
         has_failed = status != exit_codes.FINISHED or ended_for or any(self._wait_statuses.values())
+        if (told := self.relay.told) and not told.signal and self._has_failed_to_stop(told):
+            return exit_codes.FAILED  # as when the last save did
         # A job may have come to its end before a request reached it. After a signal, a status of 0
         # may be a handler's.
         if request is not None and (self.relay.told or request.signal or has_failed):
@@ -143,6 +145,9 @@ class _Attempt:
         if not has_failed:
             return exit_codes.FINISHED
         return exit_codes.PREEMPTED if reply.get("was_preempted") else exit_codes.FAILED
+
+    def _has_failed_to_stop(self, request: Request) -> bool:
+        return bool(set(self._wait_statuses.values()) - {0, request.exit_code << 8})
 
     def _have_exited(self) -> bool:
         # torchrun may have reaped one before we could peek.
@@ -250,6 +255,10 @@ def run(options: Options, arguments: Any) -> int:
         rank.arm(options)  # forked workers do not import torch again
     attempts = _Attempts(options)
     launcher_api.LocalElasticAgent = _watched_agent(attempts)
+    # torchrun handles none of them between attempts, and never Slurm's warnings.
+    for number in HELD_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _terminate_process_handler)
     status = exit_codes.FINISHED
     try:
         torchrun.record(torchrun.run)(arguments)

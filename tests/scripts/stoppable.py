@@ -100,7 +100,9 @@ def main():
         if count == 2 and given.handler:  # after signals have begun to be held
             install_handler(given.handler, signal.SIGUSR1, rank)
         if given.calls in ("due", "both") and checkpoints.due(step):
-            checkpoints.save(step, state)
+            checkpoints.save(
+                step, state | {"bad": lambda: None} if "save" in given.faults else state
+            )
             tell(f"rank {rank} saves step {step}")
         if given.calls in ("should_stop", "both") and stepwatch.should_stop():
             tell(f"rank {rank} leaves after step {step}")

@@ -9,6 +9,7 @@ import pytest
 
 from stepwatch.checkpoint.remote.backlog import choose_superseded
 from stepwatch.checkpoint.remote.parcel import Parcel, Retention
+from stepwatch.children import child_environment
 from stepwatch.storage import mounts
 from stepwatch.storage.credentials import scrub
 from stepwatch.storage.location import Url, parse_location
@@ -145,3 +146,18 @@ def test_the_warning_comes_once(capsys):
 def test_the_saves_that_matter_least_give_way(retention, backlog, pins, superseded):
     *waiting, new = [Parcel(Path(), Url(""), n, n, n, 0, 1, 1, retention) for n in range(1, 7)]
     assert [each.step for each in choose_superseded(waiting, new, backlog, pins)] == superseded
+
+
+def test_a_save_under_a_name_of_its_own_neither_gives_way_nor_displaces():
+    named, numbered, *new = [
+        Parcel(Path(), Url(""), token, serial, token, 0, 1, 1, Retention(keep=1))
+        for token, serial in enumerate([0, 1, 2, 0])
+    ]
+    assert choose_superseded([named, numbered], new[0], 1, []) == [numbered]
+    assert choose_superseded([named, numbered], new[1], 1, []) == []
+
+
+def test_children_find_credentials_that_were_named_from_the_jobs_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "keys")
+    assert child_environment()["AWS_SHARED_CREDENTIALS_FILE"] == str(tmp_path / "keys")

@@ -25,6 +25,7 @@ from stepwatch.checkpoint.remote.parcel import Parcel
 from stepwatch.launch import Launch
 from stepwatch.monitor.keeper import Keeper
 from stepwatch.options import Options
+from stepwatch.stops.saves import wait_for_all
 from stepwatch.storage.mirror import Mirror
 from stepwatch.storage.records import on_disk
 
@@ -310,12 +311,24 @@ def test_the_save_before_a_stop_waits_behind_only_one(store, url, monkeypatch):
     store.stop()
     for step in (1, 2, 3):
         checkpoints.save(step, state_of(step))
-    monkeypatch.setattr(stopping, "is_agreed", lambda step: True)
-    assert checkpoints.due(4)
+    monkeypatch.setattr(stopping, "is_stopping", lambda: True)
     checkpoints.save(4, state_of(4))
+    with pytest.raises(CheckpointError, match="cannot be pickled"):  # so it displaces nothing
+        checkpoints.save(5, {"bad": lambda: None})
     store.start()
-    checkpoints.wait()
+    wait_for_all()
     assert committed(url) == [1, 4]
+
+
+def test_async_saves_never_give_way_and_share_one_bounded_spool(store, url, tmp_path):
+    store.stop()
+    places = [str(url / str(n) / "model") for n in range(10)]
+    futures = [stepwatch.async_save(state_of(1), checkpoint_id=place) for place in places[:9]]
+    with pytest.raises(CheckpointError, match="9 earlier saves wait for their uploads"):
+        stepwatch.async_save(state_of(1), checkpoint_id=places[9])
+    assert len(list(tmp_path.glob("spool-0/*"))) <= 1
+    store.start()
+    assert [future.exception() for future in futures] == [None] * 9
 
 
 def test_a_save_that_another_rank_never_joins_is_named_and_gives_way(url):

@@ -147,7 +147,9 @@ class Checkpointer:
                     self._patience,
                     retention,
                 )
-                shipment = Shipment(outbox_for(self.dir, peers), parcel, self._backlog)
+                # Time is short at a stop, so the last save waits behind as few as it can.
+                backlog = 1 if stopping.is_stopping() else self._backlog
+                shipment = Shipment(outbox_for(self.dir, peers), parcel, backlog)
             saved = self._saver.save(state, to, peers, shipment=shipment)
             self._note_cost()
             self._timed = self._timed or saved
@@ -199,7 +201,6 @@ class Checkpointer:
         """Whether to save after this step. Call it at every step; all ranks get one answer."""
         step = _whole_number("step", step, 0)
         if stopping.is_agreed(step):
-            self._backlog = 1  # time is short, so the last save waits behind as few as it can
             return True
         if self._every_steps is not None:
             return step > 0 and step % self._every_steps == 0

@@ -104,7 +104,7 @@ def async_save(
         step = _core.last_step() if marks.state.recording else -1
         shipment = None
         if isinstance(folder, Url):
-            outbox = outbox_for(folder.parent, peers)
+            outbox = outbox_for(folder.top, peers)
             url, folder = folder, outbox.spool / f"{token:016x}"
             parcel = Parcel(
                 folder, url, token, 0, step, peers.rank, peers.size, DEFAULT_TIMEOUT_SECONDS

@@ -205,10 +205,10 @@ class _Shipped(Saved):
         self._spooled.set()
 
 
-def finish_saves(folder: Location) -> None:
-    """Waits for the saves into `folder`, whichever object began them."""
+def finish_saves(folder: Location | None = None) -> None:
+    """Waits for the saves into `folder`, or into any, whichever object began them."""
     for saved in list(_unsettled):
-        if folder in (saved.path, saved.path.parent):
+        if folder in (None, saved.path, saved.path.parent):
             saved._finish()
 
 
@@ -271,10 +271,10 @@ class Saver:
         try:
             if self.latest is not None and self.latest in _unsettled:
                 self.latest.make_way()
-            if shipment is not None:
-                shipment.outbox.make_room(shipment.parcel, shipment.backlog, host.ranks_on_host())
             self._raise_earlier_error()
             reason, began = "", time.monotonic()
+            if shipment is not None:
+                shipment.outbox.check_room(shipment.parcel, shipment.backlog)
             capture = self._capture(state, peers)
             layout = _core.Layout(capture.leaves, peers.rank)
             arena = host.arena_for(layout.bytes, self._take_idle_arena())
@@ -282,10 +282,12 @@ class Saver:
             save = _core.Save(layout, arena, streams, to, host.threads(), self._patience)
         except Exception as error:
             if shipment is not None:
-                shipment.outbox.abandon(shipment.parcel, reason or str(error))
+                shipment.outbox.forgo(shipment.parcel, reason or str(error))
             elif peers.size > 1:
                 to.abandon(reason or str(error))
             raise
+        if shipment is not None:
+            shipment.outbox.make_room(shipment.parcel, shipment.backlog, host.ranks_on_host())
         parts = save, to, Fence(save, capture) if save.defers else None, then
         saved = Saved(*parts) if shipment is None else _Shipped(shipment, *parts)
         saved.lost_seconds = time.monotonic() - began

@@ -110,10 +110,12 @@ class Actions:
             return
         hosts = {host_name(), *_core.hosts_of_other_nodes(self._node)}
         slow = {host for found in findings if found.kind == "straggler" for host in found.hosts}
+        # Ranks in containers of their own have a monitor each.
+        shares_host = ranks_here > 1 or self._node.count_others() >= len(hosts)
         blamed = []
         for finding in lasting:
             try:
-                eviction.check_blame(finding, slow, hosts, ranks_here)
+                eviction.check_blame(finding, slow, hosts, shares_host)
                 if not self._script_listens:
                     raise eviction.Spared(f"{_NEVER_ASKED}, so it could not save first")
                 blamed.append(finding)

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from stepwatch.children import child_environment
 from stepwatch.launch import Launch, Meeting, Place, digest_of
 from stepwatch.monitor import channel
 from stepwatch.monitor.board import BoardReader
@@ -68,17 +68,10 @@ def start(
 ) -> "subprocess.Popen[bytes]":
     """In a session of its own, so that signals to the ranks' process groups miss it."""
     settings = {"fd": listener.fileno(), "has_launcher": has_launcher, **dataclasses.asdict(launch)}
-    # The script may have put stepwatch on sys.path by hand.
-    search_path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     with listener:
         return subprocess.Popen(
             [sys.executable, "-m", "stepwatch.monitor", json.dumps(settings)],
-            env={
-                **os.environ,
-                **options.as_environment(),
-                **_QUIET_TORCH,
-                "PYTHONPATH": ":".join(search_path),
-            },
+            env={**child_environment(), **options.as_environment(), **_QUIET_TORCH},
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

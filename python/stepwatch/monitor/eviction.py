@@ -48,7 +48,7 @@ class Persistence:
         return [finding for finding in slow if finding.hosts and lasted.issuperset(finding.hosts)]
 
 
-def check_blame(finding: Finding, slow_hosts: set[str], hosts: set[str], ranks_here: int) -> None:
+def check_blame(finding: Finding, slow_hosts: set[str], hosts: set[str], shares_host: bool) -> None:
     """Raises Spared unless the finding's host stands out as a machine."""
     if finding.cause not in _CAUSES_OF_MACHINES:
         raise Spared(f"its cause, {finding.cause}, would follow the job to another machine")
@@ -56,7 +56,7 @@ def check_blame(finding: Finding, slow_hosts: set[str], hosts: set[str], ranks_h
         raise Spared("the job has no other host to compare it with")
     if 2 * len(slow_hosts) > len(hosts):
         raise Spared("most hosts have a slow rank, so the job is the likelier cause")
-    if finding.ranks == [0] and finding.cause == "compute" and ranks_here > 1:
+    if finding.ranks == [0] and finding.cause == "compute" and shares_host:
         raise Spared("only rank 0 is slow, and scripts often give that one extra work")
 
 

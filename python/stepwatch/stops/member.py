@@ -100,9 +100,12 @@ class Member:
 
     def leave(self, request: Request) -> NoReturn:
         saves.wait_for_all()
-        # Plain torchrun takes any other status for a failure.
-        would_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-        sys.exit(0 if would_restart and not self._launcher.is_connected else request.exit_code)
+        # Plain torchrun takes any other status for a failure. That is right where a signal may have
+        # been meant for one node of several, since the others can go on.
+        is_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+        may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        would_restart = may_restart and not self._launcher.is_connected
+        sys.exit(0 if would_restart and (is_one_node or not request.signal) else request.exit_code)
 
     def _tell(self, request: Request, step: int | None) -> None:
         with self._lock:

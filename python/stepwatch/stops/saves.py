@@ -15,8 +15,10 @@ def _unsettled() -> list["Saved"]:
 
 
 def wait_for_all() -> None:
-    for saved in _unsettled():
-        saved.wait()
+    if _unsettled():
+        from stepwatch.checkpoint.saving import finish_saves
+
+        finish_saves()
 
 
 class Fit:
@@ -39,4 +41,6 @@ class Fit:
                     f"about {seconds_before_saving:.1f} s. Raise --grace, and have the scheduler "
                     "warn that much earlier."
                 )
-        self._latest = next(reversed(_unsettled()), saved)
+        # Where saves outrun their uploads, the newest is never done.
+        if saved is None or saved.done():
+            self._latest = next(reversed(_unsettled()), saved)

@@ -39,6 +39,11 @@ class Url:
         above = self.text.rpartition("/")[0]
         return self if above.endswith(":/") else Url(above)
 
+    @property
+    def top(self) -> "Url":
+        """The bucket, or what stands for one."""
+        return self if self.parent == self else self.parent.top
+
     def exists(self) -> bool:
         return self.size() is not None
 

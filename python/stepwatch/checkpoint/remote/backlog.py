@@ -10,8 +10,10 @@ def choose_superseded(
 ) -> list[Parcel]:
     """`waiting` is oldest first. It lacks the save in transit, which stays, so that some commit.
 
-    At most `backlog` remain, the new one included.
+    At most `backlog` remain, the new one included. Saves under names of the user's own, which have
+    no serial, stand for nothing but themselves: they neither give way nor displace any.
     """
+    waiting = [parcel for parcel in waiting if parcel.serial and new.serial]
     keep, keep_every = new.retention.keep, new.retention.keep_every
 
     def worth(parcel: Parcel) -> int:

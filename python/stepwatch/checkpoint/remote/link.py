@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stepwatch.children import child_environment
 from stepwatch.messages import say
 
 _CLOSE_SECONDS = 10.0
@@ -61,12 +61,10 @@ class Link:
 
     def _start(self) -> None:
         self._courier, theirs = multiprocessing.Pipe()
-        # The script may have put stepwatch on sys.path by hand.
-        search_path = filter(None, [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")])
         with theirs:
             self._starter = subprocess.Popen(
                 [sys.executable, "-m", "stepwatch.checkpoint.remote.courier", str(theirs.fileno())],
-                env={**os.environ, "PYTHONPATH": ":".join(search_path)},
+                env=child_environment(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -72,8 +72,18 @@ class Outbox:
                 return self._last_serial
         return time.time_ns() // 10**6
 
+    def check_room(self, parcel: Parcel, backlog: int) -> None:
+        """Saves that cannot give way must still not fill the disk."""
+        named = [each for each, _ in list(self._pending.values()) if not each.serial]
+        if parcel.rank == 0 and not parcel.serial and len(named) > backlog:
+            raise CheckpointError(
+                f"{parcel.url} was not saved: {len(named)} earlier saves wait for their uploads "
+                f"({self.trouble or 'the store is slow'}). Wait for their futures, or use a "
+                "Checkpointer, whose later saves take the place of earlier ones."
+            )
+
     def make_room(self, parcel: Parcel, backlog: int, ranks_on_host: int) -> None:
-        """As that save begins. Rank 0 chooses for all, or each might upload other saves."""
+        """Once that save has begun. Rank 0 chooses for all, or each might upload other saves."""
         if parcel.rank != 0:
             return
         if self._stuck in self._pending:
@@ -93,7 +103,13 @@ class Outbox:
             )
         self._dropped += [each.token for each in superseded]
         self._drop(self._dropped)
-        self.peers.publish(f"superseded/{parcel.token}", [list(self._dropped), list(self._pending)])
+        self._publish_drops(parcel)
+
+    def forgo(self, parcel: Parcel, reason: str) -> None:
+        """In place of `make_room`, for a save that could not begin."""
+        if parcel.rank == 0:
+            self._publish_drops(parcel)
+        self.abandon(parcel, reason)
 
     def send(self, parcel: Parcel, on_end: Callable[[str | None], None]) -> None:
         """Once the engine has written it. `on_end` gets None for a commit, and else the reason."""
@@ -116,6 +132,9 @@ class Outbox:
         if parcel.world_size > 1:
             failure = f"on rank {parcel.rank}, {reason}"
             self.link.tell(self.spool, "add", dataclasses.replace(parcel, failure=failure))
+
+    def _publish_drops(self, parcel: Parcel) -> None:
+        self.peers.publish(f"superseded/{parcel.token}", [list(self._dropped), list(self._pending)])
 
     def _drop(self, tokens: Iterable[int]) -> None:
         for token in tokens:
