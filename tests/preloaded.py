@@ -26,6 +26,9 @@ def _main(arguments, log, environment):
     with log.open("w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
+    # As new programs do, forked ranks get a session, and with it their own share of the cores.
+    launcher = os.getpid()
+    os.register_at_fork(after_in_child=lambda: os.getppid() == launcher and os.setsid())
     sys.argv = ["stepwatch", *arguments]
     sys.exit(commands.main())
 

@@ -62,6 +62,7 @@ def test_the_variable_alone_works_under_plain_torchrun(job):
 
 def test_the_variable_alone_works_with_only_slurms_variables_and_a_folder_is_reused(job):
     for attempt in (1, 2):
+        (job.folder / "store").unlink(missing_ok=True)  # torch may leave it, with old addresses
         for rank in (0, 1):
             slurm = {"SLURM_PROCID": rank, "SLURM_NTASKS": 2, "SLURM_NNODES": 1, "SLURM_JOB_ID": 5}
             job.start(sys.executable, LOOP, "none", "3", STEPWATCH_DIR=job.record, **slurm)

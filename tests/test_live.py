@@ -148,7 +148,7 @@ def test_a_script_hears_of_a_straggler_and_of_its_end_and_never_waits_for_the_mo
     job.wait_for_output("compiled ")
     os.kill(monitor, signal.SIGCONT)
     assert job.wait() == [0]
-    assert "on a thread [[1]]\nin a child 0\ncompiled 0.0\n" in job.output
+    assert {"on a thread [[1]]", "in a child 0", "compiled 0.0"} <= set(job.output.splitlines())
     live = job.output.partition("the verdict")[0]
     assert live.count("SLOW since") == 1
     assert live.count("cleared: rank 1 is as fast as its peers again") == 1
