@@ -118,6 +118,7 @@ def check_drill(cluster, drill):
         cluster.begin()
         statuses = cluster.wait()
         assert (statuses == [0] * len(statuses)) == drill.runs_to_its_end
+        assert "Error waiting on exit barrier" not in cluster.output
     findings = cluster.read([node for node in cluster.nodes if node.record.exists()]).findings
     assert {finding.kind for finding in findings} == {drill.kind} - {None}
     assert sorted(rank for finding in findings for rank in finding.ranks) == list(drill.culprits)

@@ -3,6 +3,7 @@
 torchrun keeps one store over restarts, so new workers read their peers' old addresses, and hang.
 """
 
+import contextlib
 import json
 import secrets
 import time
@@ -15,6 +16,10 @@ from stepwatch.messages import say
 _KEY = "stepwatch/attempt"
 _SAY_AFTER_SECONDS = 45
 _PATIENCE_SECONDS = 600
+
+
+def _pause(waited: float) -> None:
+    time.sleep(min(0.02 + waited / 20, 1))
 
 
 class Agreement:
@@ -39,6 +44,22 @@ class Agreement:
             group.store.set(_KEY, json.dumps([secrets.token_hex(8), port]))
         self.token, group.master_port = self._next_attempt(group.store)
 
+    def report_failure(self, group: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the store has gone with another node
+            group.store.set(f"{_KEY}/{self.token}/failed", "")
+
+    def has_failed_elsewhere(self, group: Any, patience: float) -> bool:
+        """Waits for the other nodes' workers. torchrun's own barrier misses those that fail."""
+        began, prefix = time.monotonic(), f"{_KEY}/{self.token}"
+        with contextlib.suppress(RuntimeError):
+            finished = group.store.add(f"{prefix}/finished", 1)
+            while finished < group.group_world_size and time.monotonic() - began < patience:
+                if group.store.check([f"{prefix}/failed"]):
+                    return True
+                _pause(time.monotonic() - began)
+                finished = group.store.add(f"{prefix}/finished", 0)
+        return False
+
     def _next_attempt(self, store: Any) -> tuple[str, int]:
         began = time.monotonic()
         has_said = False
@@ -50,7 +71,7 @@ class Agreement:
             if waited > _SAY_AFTER_SECONDS and not has_said:
                 has_said = True
                 say("waiting for node 0 to begin this attempt; it must use `stepwatch run` too")
-            time.sleep(min(0.02 + waited / 20, 1))
+            _pause(waited)
         raise TimeoutError(
             f"node 0 did not begin this attempt within {_PATIENCE_SECONDS} s. Launch every node "
             "with `stepwatch run`, and with the same --max-restarts."

@@ -37,6 +37,9 @@ _LOOK_SECONDS = 0.05
 class _Over(Exception):
     """Takes torchrun out of its loop, with no restart, and no wait for the other agents."""
 
+    def __init__(self, status: int = exit_codes.FINISHED) -> None:
+        self.status = status
+
 
 class _Attempt:
     """One start of this node's workers, and its monitor. A lost monitor harms nothing."""
@@ -189,6 +192,8 @@ def _watched_agent(attempts: _Attempts) -> type:
     agreement = Agreement()
 
     class WatchedAgent(LocalElasticAgent):  # type: ignore[misc]
+        _exit_barrier_timeout: float
+
         def _rendezvous(self, worker_group: Any) -> None:
             attempts.finish()
             agreement.before_rendezvous(worker_group)
@@ -225,11 +230,24 @@ def _watched_agent(attempts: _Attempts) -> type:
             attempt.note_failures(result.failures)
             attempt.end_relay()
             # SIGTERM handlers that exit with 0 must not make a hang look like success.
-            if result.state == WorkerState.SUCCEEDED and attempt.was_ended():
-                if self._remaining_restarts == 0:
-                    raise _Over
-                return RunResult(WorkerState.FAILED)
-            return result
+            has_succeeded = result.state == WorkerState.SUCCEEDED and not attempt.was_ended()
+            if has_succeeded and not self._has_failed_elsewhere(worker_group):
+                return result
+            agreement.report_failure(worker_group)
+            if result.state != WorkerState.SUCCEEDED:
+                return result
+            if self._remaining_restarts == 0:
+                raise _Over(exit_codes.FAILED)
+            return RunResult(WorkerState.FAILED)
+
+        def _has_failed_elsewhere(self, worker_group: Any) -> bool:
+            began = time.monotonic()
+            patience: float = self._exit_barrier_timeout
+            if agreement.has_failed_elsewhere(worker_group, patience):
+                say("this node's workers have finished, but those of another node failed")
+                return True
+            self._exit_barrier_timeout = max(1, patience - (time.monotonic() - began))
+            return False
 
         def _restart_workers(self, worker_group: Any) -> None:
             if attempts.current is not None:  # as when another node wants to join
@@ -262,8 +280,8 @@ def run(options: Options, arguments: Any) -> int:
     status = exit_codes.FINISHED
     try:
         torchrun.record(torchrun.run)(arguments)
-    except _Over:
-        pass
+    except _Over as over:
+        status = over.status
     except SignalException as error:
         say(f"the launcher got {error.sigval.name}")
         status = exit_codes.PREEMPTED
