@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from jobs import ON_LOOPBACK, STEPWATCH, TESTS, free_port, gist, wait_until
@@ -266,10 +267,12 @@ def test_a_stop_whose_last_save_fails_is_a_failure(job):
 
 
 @pytest.mark.soak
-def test_slurms_warning_during_the_rendezvous_is_a_preemption(job):
-    port = free_port()
-    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}")
-    job.start(*STEPWATCH, "run", *meeting, SCRIPT, "due", LOGLEVEL="INFO")
-    job.wait_for_output("Creating TCPStore")
-    job.processes[0].send_signal(signal.SIGUSR1)
-    assert job.wait() == [75]
+def test_slurms_warning_to_a_launcher_that_waits_for_other_nodes_is_a_preemption(job):
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    for node, worker in enumerate(["sleep 1000", "echo finished"]):
+        launch = ("run", *meeting, f"--node-rank={node}", "--no-python")
+        job.start(*STEPWATCH, *launch, "sh", "-c", worker)
+    job.wait_for_output("finished")
+    time.sleep(2)  # for the launcher to see that
+    job.processes[1].send_signal(signal.SIGUSR1)
+    assert job.processes[1].wait() == 75

@@ -26,6 +26,7 @@ class Agreement:
     def __init__(self) -> None:
         self.token = ""  # equal on all nodes, and new with each attempt
         self._workers_store: Any = None
+        self._agents_store: Any = None
 
     def before_rendezvous(self, group: Any) -> None:
         # Dynamic rendezvous then opens a new store, and tells nodes that have just joined of it.
@@ -45,6 +46,7 @@ class Agreement:
         self.token, group.master_port = self._next_attempt(group.store)
 
     def report_failure(self, group: Any) -> None:
+        self._agents_store = group.store  # on node 0, it then lasts until the others have read this
         with contextlib.suppress(RuntimeError):  # the store has gone with another node
             group.store.set(f"{_KEY}/{self.token}/failed", "")
 

@@ -203,6 +203,10 @@ def _watched_agent(attempts: _Attempts) -> type:
         def _start_workers(self, worker_group: Any) -> dict[int, Any]:
             attempt = attempts.begin(worker_group, agreement.token)
             pids: dict[int, Any] = super()._start_workers(worker_group)
+            # For between attempts. Not sooner: the first rendezvous blocks where no handler runs.
+            for number in HELD_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, _terminate_process_handler)
             attempt.relay.hold_signals(_terminate_process_handler)
             workers = worker_group.workers
             attempt.expect(
@@ -273,10 +277,6 @@ def run(options: Options, arguments: Any) -> int:
         rank.arm(options)  # forked workers do not import torch again
     attempts = _Attempts(options)
     launcher_api.LocalElasticAgent = _watched_agent(attempts)
-    # torchrun handles none of them between attempts, and never Slurm's warnings.
-    for number in HELD_SIGNALS:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _terminate_process_handler)
     status = exit_codes.FINISHED
     try:
         torchrun.record(torchrun.run)(arguments)
