@@ -161,7 +161,7 @@ std::vector<const Digest*> Node::Digests() const {
 }
 
 int64_t Node::CountMishaps() const {
-  int64_t count = static_cast<int64_t>(launcher_);
+  auto count = static_cast<int64_t>(launcher_);
   for (const Digest* rank : Digests()) {
     count += (rank->failed_ns != 0) + (rank->left_ns != 0) + rank->raised.has_value() +
              rank->teardown.has_value() + rank->exit.has_value();
