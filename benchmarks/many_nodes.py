@@ -141,7 +141,7 @@ def measure(build, count, steps, folder, idle_pid):
         tick_until(pipe.poll)
         return pipe.recv()
 
-    tick_until(lambda: watch.node.count_unseen_ranks() == 0 and watch.node.others_are_up_to_date())
+    tick_until(lambda: watch.node.count_unseen_ranks() == 0)
     (began, sent_before, _), cpu_before = ask("count"), time.process_time()
     tick_until(lambda: time.time() > began + MEASURED_SECONDS)
     hung_at, sent, _ = ask("hang")
